@@ -1,0 +1,76 @@
+"""The CPU's compiler and device."""
+
+from collections.abc import Mapping, Sequence
+
+from ferrule.backends.cpu import host, jit, memory
+from ferrule.backends.cpu.emitter import emit
+from ferrule.backends.cpu.gemm import trace_contraction
+from ferrule.backends.cpu.launcher import LoadedProgram
+from ferrule.backends.cpu.legalize import legalize
+from ferrule.backends.cpu.targets import Target
+from ferrule.codegen.frame import Frame
+from ferrule.codegen.loops import trace_loops
+from ferrule.core.dtypes import DataType, HostArray
+from ferrule.ir.groups import Group
+from ferrule.ir.value import Value
+from ferrule.target.backend import Grid
+from ferrule.target.program import Buffer, Launch, Program
+
+
+class CpuCompiler:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.identity = f"{target.name}, {jit.VERSION}"
+        self.grid = Grid(
+            lanes=target.lanes,
+            task_elements=8192,
+            tasks=64,
+            vectors=4,
+            strided_cost=2 * target.lanes,
+            narrow_indices=False,
+            spare_bytes=0,
+        )
+
+    def legalize(self, value: Value) -> Value | None:
+        return legalize(value, self.target)
+
+    def workspace_bytes(self, group: Group) -> int:
+        return 0
+
+    def generate(self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None) -> tuple[Launch, str]:
+        frame = Frame(group, buffers, self.grid)
+        tasks, work = trace_contraction(frame, self.target) if group.scheduled else trace_loops(frame)
+        return frame.finish(tasks, work, emit)
+
+    def units(self, sources: Sequence[str]) -> list[str]:
+        return list(sources)  # LLVM starts quickly, and other programs can reuse a kernel that stands alone.
+
+    def compile(self, unit: str) -> bytes:
+        return jit.compile_object(unit, self.target)
+
+
+class CpuBackend:
+    gpu = stream = None
+
+    def __init__(self, target: Target) -> None:
+        self.compiler = CpuCompiler(target)
+
+    @property
+    def name(self) -> str:
+        return host.processor_name()
+
+    def free_bytes(self) -> int:
+        return host.free_bytes()
+
+    def allocate(self, shape: tuple[int, ...], dtype: DataType) -> HostArray:
+        return memory.allocate(shape, dtype)
+
+    def upload(self, source: HostArray, destination: HostArray) -> None:
+        destination[...] = source
+
+    def download(self, source: HostArray) -> HostArray:
+        return source
+
+    def load(self, program: Program, threads: int) -> LoadedProgram:
+        # A worker that loses its core in the middle of a task stalls the whole launch.
+        return LoadedProgram(program, self.compiler.target, min(threads, host.usable_cores()))

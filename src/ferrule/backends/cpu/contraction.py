@@ -1,0 +1,96 @@
+"""The one primitive that the CPU's matrix products and convolutions become, and the sizes of its tiles."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ferrule.backends.cpu.targets import Target
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Shape
+from ferrule.ir.elements import Scheduled
+from ferrule.ir.reductions import total
+from ferrule.ir.value import TensorType, Value
+from ferrule.ir.views import reshape
+
+TASKS = 32  # Tasks that a large product is divided into, at least.
+TASK_WORK = 2**17  # Multiply-adds that make a task worth starting.
+MOST_ROWS = 8  # Each row of a tile takes a general register for its pointer.
+
+
+@dataclass(frozen=True)
+class Contraction(Scheduled):
+    """Sums a[batch, rows, depth] * b[batch, depth, column] over depth, where all but the last are lists of axes.
+
+    The result is (parts, batch, rows, column). With `chunk`, each part sums that much of the first depth
+    axis; otherwise there is one part. The operands may be any views in which b's columns are adjacent, so
+    with windows for `a` this is a direct convolution.
+    """
+
+    batch_axes: int
+    row_axes: int
+    chunk: int | None = None
+
+    takes_epilogue = True
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        outer = self.batch_axes + self.row_axes
+        parts = dims.ceildiv(a.shape[outer], self.chunk) if self.chunk else 1
+        return replace(a, shape=(parts, *a.shape[:outer], b.shape[-1]))
+
+    def work(self, y: Value) -> Dim:
+        return y.operands[0].size * y.shape[-1]
+
+
+def panel_width(target: Target, columns: Dim) -> int:
+    """The columns of a register tile. It depends on nothing else, so all plans pack a weight alike."""
+    vectors = min(target.tile_vectors, math.ceil(dims.bound(columns) / target.lanes))
+    return target.lanes * (1 << (max(vectors, 1) - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A register tile has `rows` by `columns`. A task takes `tiles` of those down and `panels` across."""
+
+    rows: int
+    columns: int
+    tiles: int
+    panels: int
+
+
+def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: int) -> Tiling:
+    width = panel_width(target, columns)
+    vectors = width // target.lanes
+    most = min(MOST_ROWS, target.tile_rows * target.tile_vectors // vectors)
+
+    def cycles(height: int) -> float:
+        # Two multiply-adds start in a cycle and take four; a smaller tile also loads more for its work.
+        return math.ceil(rows / height) * (max(height * vectors / 2, 4) + (height + vectors) / 16)
+
+    height = min(range(most, 0, -1), key=cycles)
+    all_tiles, all_panels = math.ceil(rows / height), math.ceil(dims.bound(columns) / width)
+    # A task's block of `a` takes a quarter of the second-level cache, and its sums an eighth.
+    tiles = min(all_tiles, max(1, target.cache_bytes // (16 * target.depth_block * height)))
+    panels = min(all_panels, max(1, target.cache_bytes // (32 * tiles * height * width)))
+    while batch * math.ceil(all_tiles / tiles) * math.ceil(all_panels / panels) < TASKS:
+        if tiles * height * panels * width * depth < 2 * TASK_WORK or (panels == 1 and tiles < 8):
+            break
+        if panels > 1:
+            panels //= 2
+        else:
+            tiles = math.ceil(tiles / 2)
+    return Tiling(height, width, _even(all_tiles, tiles), _even(all_panels, panels))
+
+
+def _even(count: int, most: int) -> int:
+    """The block size that covers `count` in as few blocks as `most` does, with the last no shorter than it must be."""
+    return math.ceil(count / math.ceil(count / most))
+
+
+def contract(target: Target, a: Value, b: Value, batch_axes: int, row_axes: int) -> Value:
+    """The contraction of `a` and `b`. A deep one with a small result is summed in parts, to have tasks enough."""
+    outer: Shape = a.shape[: batch_axes + row_axes]
+    results = dims.bound(dims.product(outer) * b.shape[-1])
+    first, depth = dims.bound(a.shape[len(outer)]), dims.bound(dims.product(a.shape[len(outer) :]))
+    # A part has to be deep enough for its sums to be small beside the operands that it reads.
+    parts = min(first, TASKS * 4096 // max(results, 1), depth // (4 * target.depth_block), TASKS)
+    product = Contraction(batch_axes, row_axes, math.ceil(first / parts) if parts > 1 else None)(a, b)
+    return reshape(total(product, [0], window=True), product.shape[1:])

@@ -1,0 +1,219 @@
+"""The schedule of a contraction: one register tile inside loops that keep its operands in cache.
+
+A task owns a block of rows and a few panels of columns, and their sums stay in its scratch until the
+epilogue has them. For each block of depth, one panel of `b` stays in the first-level cache while the
+rows of `a` stream past it from the second. Every row has its own pointer, so a tile can cross the rows
+and images of a convolution; rows beyond the last repeat the last, and the epilogue leaves them out.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ferrule.backends.cpu.contraction import Contraction, choose_tiling
+from ferrule.backends.cpu.targets import Target
+from ferrule.codegen.frame import Frame, Spot
+from ferrule.codegen.loops import steps_of, visit
+from ferrule.codegen.nest import UNROLLED_COST, Axis, merge_axes
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Shape, Symbol
+from ferrule.core.dtypes import DataType
+from ferrule.ir.elements import Read, Supplied, walk
+from ferrule.ir.groups import index_symbols
+from ferrule.lang.indexing import Guards
+from ferrule.lang.kernel import Pointer, Variable
+from ferrule.lang.math import fma
+
+UNROLL = 4
+SHORT = 8  # An innermost loop of at most this many steps is unrolled whole.
+
+
+def trace_contraction(frame: Frame, target: Target) -> tuple[Dim, Dim]:
+    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
+    schedule = _Schedule(frame, target)
+    with frame.guarded():
+        schedule.trace()
+    return schedule.tasks, schedule.op.work(schedule.result) + schedule.result.size * frame.group.cost
+
+
+def _at(shape: Shape, index: Sequence[Dim]) -> dict[Symbol, Dim]:
+    """The place at `index`, for formulas in terms of the `index_symbols` of `shape`."""
+    symbols = map(dims.as_symbol, index_symbols(shape))
+    return {symbol: at for symbol, at in zip(symbols, index, strict=True) if symbol}
+
+
+class _Schedule:
+    def __init__(self, frame: Frame, target: Target) -> None:
+        self.frame, self.k, self.indexer = frame, frame.kernel, frame.indexer
+        result = frame.group.scheduled
+        assert result is not None and isinstance(result.op, Contraction)
+        self.result, self.op = result, result.op
+        self.a, self.b = frame.group.operands
+        a_shape, first_row = result.operands[0].shape, self.op.batch_axes
+        self.row_shape = a_shape[first_row : first_row + self.op.row_axes]
+        self.depth_shape = a_shape[first_row + self.op.row_axes :]
+        self.rows, self.columns = dims.product(self.row_shape), result.shape[-1]
+
+        outer = result.shape[: 1 + first_row]
+        depth = dims.bound(dims.product(self.depth_shape)) // max(dims.bound(outer[0]), 1)
+        self.tiling = choose_tiling(
+            target, dims.bound(dims.product(outer)), max(dims.bound(self.rows), 1), self.columns, depth
+        )
+        self.block_rows = self.tiling.tiles * self.tiling.rows
+        blocks = (
+            dims.ceildiv(self.rows, self.block_rows),
+            dims.ceildiv(self.columns, self.tiling.panels * self.tiling.columns),
+        )
+        # A thread starts on neighbouring tasks. Give it the same weights, or the same samples, in every kernel.
+        by_columns = any(store.layout.tile for store in frame.group.stores[:1]) or dims.bound(
+            self.columns
+        ) > dims.bound(self.rows)
+        turn = -1 if by_columns else 1
+        coordinates = self.indexer.task((*outer, *blocks[::turn]))
+        self.tasks = dims.product((*outer, *blocks))
+        self.part, *self.batch = coordinates[:-2]
+        row_block, column_block = coordinates[-2:][::turn]
+        self.first_row, self.first_panel = row_block * self.block_rows, column_block * self.tiling.panels
+        self.row_count = dims.minimum(self.block_rows, self.rows - self.first_row)
+        self.depth = index_symbols(self.depth_shape, "$depth")
+        self.blocks, self.within = self._divide_depth(target.depth_block)
+
+    def _a_offset(self, row: Shape, depth: Shape) -> Dim:
+        return self._offset(self.a, 0, (*self.batch, *row, *depth))
+
+    def _b_offset(self, depth: Shape, column: Dim) -> Dim:
+        return self._offset(self.b, 1, (*self.batch, *depth, column))
+
+    def _offset(self, read: Read, operand: int, index: Shape) -> Dim:
+        return dims.substitute(read.offset, _at(self.result.operands[operand].shape, index))
+
+    def _divide_depth(self, most: int) -> tuple[list[Axis], list[Axis]]:
+        """The depth axes that count blocks of about `most` terms, and those within a block."""
+        axes = [
+            Axis(symbol, extent, extent)
+            for symbol, extent in zip(map(dims.as_symbol, self.depth), self.depth_shape, strict=True)
+            if symbol
+        ]
+        used = [self._a_offset(index_symbols(self.row_shape), self.depth), self._b_offset(self.depth, 0)]
+        if self.op.chunk:
+            end = dims.minimum(axes[0].limit, (self.part + 1) * self.op.chunk)
+            axes = [replace(axes[0], limit=end, count=self.op.chunk), *merge_axes(axes[1:], used)]
+        else:
+            axes = merge_axes(axes, used)
+        room = most * 5 // 4
+        for number in reversed(range(len(axes))):
+            length = max(dims.bound(axes[number].count), 1)
+            if length > room:
+                unit = UNROLL if number == len(axes) - 1 else 1
+                outer, inner = axes[number].split(math.ceil(length / math.ceil(length / room) / unit) * unit)
+                return [*axes[:number], outer], [inner, *axes[number + 1 :]]
+            room //= length
+        return [], axes
+
+    def trace(self) -> None:
+        tiling, indexer = self.tiling, self.indexer
+        self.row_offsets = self.k.scratch(DataType.INT64, self.block_rows)
+        self.sums = self.k.scratch(
+            self.result.dtype, self.block_rows * tiling.columns * (tiling.panels if self.blocks else 1)
+        )
+        with indexer.loop(self.block_rows) as row:
+            index = dims.unravel(
+                self._bound(dims.minimum(self.first_row + row, self.rows - 1), self.rows), self.row_shape
+            )
+            indexer.store(self.row_offsets, row, indexer.value(self._a_offset(index, (0,) * len(self.depth))))
+
+        start = Spot(dict.fromkeys(filter(None, map(dims.as_symbol, self.depth)), 0))
+        if self.op.chunk and (first := dims.as_symbol(self.depth[0])):
+            start = start.moved(first, self.part * self.op.chunk)
+        counts = [steps_of(axis, start) for axis in self.blocks]
+        count = dims.product(counts)
+        # Without terms there is still one block, which sums nothing, so that the epilogue runs.
+        has_terms = dims.at_most(1, dims.product(self.depth_shape))
+        with indexer.loop(count if has_terms else dims.maximum(count, 1), certain=True) as block:
+            for axis, position in zip(self.blocks, dims.unravel(block, counts), strict=True):
+                start = start.moved(axis.symbol, self._bound(position, axis.count) * axis.step)
+            whole = dims.minimum(tiling.panels, self.columns // tiling.columns - self.first_panel)
+            guards = (block - 1, block + 1 - count, 0 if has_terms else count - 1)
+            if not dims.at_most(whole, 0):
+                with indexer.loop(whole) as panel:
+                    self._panel(start, panel, self.first_panel + panel, tiling.columns, guards)
+            if self.columns % tiling.columns != 0:
+                last = self.columns // tiling.columns
+                with indexer.when(tiling.panels - 1 - (last - self.first_panel)):
+                    self._panel(start, last - self.first_panel, last, self.columns % tiling.columns, guards)
+
+    def _bound(self, position: Dim, extent: Dim) -> Dim:
+        """`position` as a symbol of its own, which is computed once and has a known range."""
+        return position if isinstance(position, int) else self.indexer.bind(self.indexer.value(position), extent)
+
+    def _panel(self, start: Spot, slot: Dim, panel: Dim, width: Dim, guards: tuple[Dim, Dim, Dim]) -> None:
+        """Add one block of depth to the sums of one panel; after the last block, run the epilogue on them."""
+        continues, is_last, has_terms = guards
+        tiling, indexer = self.tiling, self.indexer
+        sums = indexer.address(self.sums, slot * self.block_rows * tiling.columns if self.blocks else 0)
+        with indexer.loop(dims.ceildiv(self.row_count, tiling.rows), certain=True) as tile:
+            self._tile(start, sums, tile * tiling.rows, panel * tiling.columns, width, continues, has_terms)
+        with indexer.when(is_last), indexer.loop(self.row_count, certain=True) as row:
+            self._epilogue(sums, row, panel * tiling.columns, width)
+
+    def _tile(
+        self, start: Spot, sums: Pointer, row: Dim, column: Dim, width: Dim, continues: Dim, has_terms: Dim
+    ) -> None:
+        indexer, lanes, no_row = self.indexer, self.k.lanes, (0,) * len(self.row_shape)
+        lanes_at = [first + indexer.lane.dim for first in range(0, dims.bound(width), lanes)]
+        places = [[(row + r) * self.tiling.columns + at for at in lanes_at] for r in range(self.tiling.rows)]
+        zero = self.k.constant(0, self.result.dtype, vector=True)
+        accumulators = [
+            [Variable(indexer.load(sums, place, (continues,)) if self.blocks else zero) for place in line]
+            for line in places
+        ]
+        a_rows = [
+            self.frame.pointers[self.a.tensor] + indexer.load(self.row_offsets, row + r)
+            for r in range(self.tiling.rows)
+        ]
+
+        def multiply(spots: Sequence[Spot]) -> None:
+            for spot in spots:
+                depth = tuple(map(spot.locate, self.depth))
+                b = self.frame.pointers[self.b.tensor]
+                vectors = [indexer.load(b, self._b_offset(depth, column + at), (width - 1 - at,)) for at in lanes_at]
+                along = self._a_offset(no_row, depth) - self._a_offset(no_row, (0,) * len(depth))
+                for pointer, line in zip(a_rows, accumulators, strict=True):
+                    scalar = indexer.load(pointer, along)
+                    for accumulator, vector in zip(line, vectors, strict=True):
+                        accumulator.value = fma(scalar, vector, accumulator.value)
+
+        def innermost(spots: Sequence[Spot]) -> None:
+            (spot,), axis = spots, self.within[-1]
+            steps = steps_of(axis, spot)
+            done: Dim = 0
+            for unroll in [steps] if isinstance(steps, int) and steps <= SHORT else [UNROLL, 1]:
+                if (runs := (steps - done) // unroll) != 0:
+                    with indexer.loop(runs) as run:
+                        multiply([spot.moved(axis.symbol, done + run * unroll + step) for step in range(unroll)])
+                    done += runs * unroll
+
+        with indexer.when(has_terms):
+            visit(indexer, self.within[:-1], 1, [start], innermost if self.within else multiply)
+        for line, variables in zip(places, accumulators, strict=True):
+            for place, accumulator in zip(line, variables, strict=True):
+                indexer.store(sums, place, accumulator.value)
+
+    def _epilogue(self, sums: Pointer, row: Dim, column: Dim, width: Dim) -> None:
+        group = self.frame.group
+        supplied = next(part for part in walk(store.element for store in group.stores) if isinstance(part, Supplied))
+        outer = (self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape))
+
+        def vectors(run: Sequence[tuple[Dim, Guards]]) -> None:
+            spots = [
+                Spot(
+                    _at(group.shape, (*outer, column + at)),
+                    guards,
+                    {supplied: self.indexer.load(sums, row * self.tiling.columns + at)},
+                )
+                for at, guards in run
+            ]
+            self.frame.store(group.stores, spots)
+
+        count = self.tiling.columns // self.k.lanes
+        self.indexer.sweep(width, count if count * group.cost <= UNROLLED_COST else 1, vectors)

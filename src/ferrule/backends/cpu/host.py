@@ -1,0 +1,48 @@
+"""What this process may really use of the machine, control groups included."""
+
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+CONTROL_GROUPS = Path("/sys/fs/cgroup")
+
+
+def _text(path: Path) -> str:
+    """The contents of a system file, or nothing on a system without it."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _limits(*names: str) -> Iterator[list[int]]:
+    """The numbers in the files `names`, for this process's control group and each above it that sets them."""
+    own = re.search(r"^0::/(.*)$", _text(Path("/proc/self/cgroup")), re.MULTILINE)
+    group = Path(own[1] if own else "")
+    for folder in (group, *group.parents):
+        words = " ".join(_text(CONTROL_GROUPS / folder / name) for name in names).split()
+        if words and all(word.isdigit() for word in words):
+            yield [int(word) for word in words]
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+    return min([cores, *(max(1, math.floor(quota / period)) for quota, period in quotas)])
+
+
+def free_bytes() -> int:
+    """Memory that can be had without swapping. Where the system does not say, all that it has."""
+    if available := re.search(r"^MemAvailable: *(\d+) kB", _text(Path("/proc/meminfo")), re.MULTILINE):
+        caps = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
+        return min([int(available[1]) * 1024, *(cap for (cap,) in caps)])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+
+
+def processor_name() -> str:
+    model = re.search(r"^model name\s*: (.*)$", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return model[1] if model else platform.machine()

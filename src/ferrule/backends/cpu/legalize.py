@@ -1,0 +1,140 @@
+"""Matrix products and convolutions as contractions over views of channels-last and packed tensors."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from ferrule.backends.cpu.contraction import contract, panel_width
+from ferrule.backends.cpu.targets import Target
+from ferrule.core import dims
+from ferrule.core.dims import Dim
+from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
+from ferrule.ir.layout import Place
+from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.value import Value
+from ferrule.ir.views import Broadcast, Overlay, Slice, Transpose, broadcast, full, move_axis, reshape, transpose
+from ferrule.ir.windows import Slide, Slides, Windows, padded
+
+ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
+NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
+
+
+def legalize(value: Value, target: Target) -> Value | None:
+    if not value.dtype.is_float:
+        return None
+    first, second = value.operands[0], value.operands[-1]
+    match value.op:
+        case MatMul():
+            return _matmul(target, first, second)
+        case Convolving(groups=groups) if groups > 1 and groups in (value.shape[1], first.shape[1]):
+            return None  # Depthwise: nothing to contract, and its decomposition runs along the channels.
+        case Convolution(slides, groups):
+            return _convolution(target, first, second, slides, groups)
+        case WeightGradient(slides, groups):
+            return _weight_gradient(target, first, second, slides, groups)
+        case ImageGradient(slides, groups):
+            return _image_gradient(target, first, second, slides, groups)
+    return None
+
+
+def _panels(target: Target, b: Value) -> Value:
+    """`b` with adjacent columns, and successive rows near each other."""
+    if dims.bound(b.shape[-1]) * b.dtype.itemsize <= NEAR and not isinstance(b.op, Transpose):
+        return Place()(b)
+    return Place(panel_width(target, b.shape[-1]))(b)
+
+
+def _matmul(target: Target, a: Value, b: Value) -> Value:
+    return contract(target, _left(a), _right(target, b), a.ndim - 2, 1)
+
+
+def _left(a: Value) -> Value:
+    if isinstance(a.op, Broadcast) and a.shape[-2:] == a.operands[0].shape[-2:]:
+        return broadcast(_left(a.operands[0]), a.shape)
+    if isinstance(a.op, Transpose) and a.op.order[-1] != a.ndim - 1:
+        far = dims.bound(a.shape[-2]) * a.dtype.itemsize > NEAR
+        return swap(Place(ROW_PANEL if far else None)(swap(a)))
+    return Place()(a)
+
+
+def _right(target: Target, b: Value) -> Value:
+    if isinstance(b.op, Broadcast) and b.shape[-2:] == b.operands[0].shape[-2:]:
+        return broadcast(_right(target, b.operands[0]), b.shape)
+    return _panels(target, b)
+
+
+def _grouped(x: Value, axis: int, groups: int) -> Value:
+    """`x` with `axis` split into groups and their members."""
+    return reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+
+
+def _image_windows(x: Value, slides: Slides, groups: int) -> Value:
+    """(batch, groups, channels, *counts, *sizes), as a view of a padded, channels-last image."""
+    image = move_axis(Place()(move_axis(padded(x, slides), 1, -1)), -1, 1)
+    return Windows(slides)(_grouped(image, 1, groups))
+
+
+def _convolve(target: Target, x: Value, weights: Value, slides: Slides) -> Value:
+    """The convolution of `x` with `weights`, which are (groups, *sizes, channels, filters)."""
+    n = len(slides)
+    taps = _image_windows(x, slides, dims.bound(weights.shape[0]))
+    a = transpose(taps, (1, 0, *range(3, 3 + 2 * n), 2))
+    y = contract(target, a, Place(panel_width(target, weights.shape[-1]))(weights), 1, 1 + n)
+    y = transpose(y, (1, 0, 2 + n, *range(2, 2 + n)))
+    return reshape(y, (y.shape[0], y.shape[1] * y.shape[2], *y.shape[3:]))
+
+
+def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int) -> Value:
+    return _convolve(target, x, transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 2, 1)), slides)
+
+
+def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups: int) -> Value:
+    n = len(slides)
+    a = transpose(_image_windows(x, slides, groups), (1, *range(3 + n, 3 + 2 * n), 2, 0, *range(3, 3 + n)))
+    if groups == 1 and dims.bound(dy.shape[1]) * dy.dtype.itemsize <= NEAR:
+        b = Place()(move_axis(dy, 1, -1))
+        b = reshape(b, (1, *b.shape))
+    else:
+        b = _panels(target, transpose(_grouped(dy, 1, groups), (1, 0, *range(3, 3 + n), 2)))
+    dw = transpose(contract(target, a, b, 1, n + 1), (0, n + 2, n + 1, *range(1, n + 1)))
+    return reshape(dw, (dy.shape[1], *dw.shape[2:]))
+
+
+def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups: int) -> Value:
+    """Places a stride apart see the same taps. So each such phase is a plain convolution of `dy` with those
+    taps in reverse, and nothing is multiplied by the zeros that spreading `dy` out would bring."""
+    shape = (dy.shape[0], w.shape[1] * groups, *(slide.extent for slide in slides))
+    weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 1, 2))
+    dx = full(shape, 0, dy.dtype)
+    for phases in product(*map(_phases, slides)):
+        starts, taps, reverse = zip(*phases, strict=True)
+        chosen = Slice(
+            (0, *(tap[0] for tap in taps), 0, 0),
+            (1, *(tap.step for tap in taps), 1, 1),
+            (groups, *map(len, taps), *weights.shape[-2:]),
+        )(weights)
+        part = _convolve(target, dy, chosen, reverse)
+        dx = Overlay((0, 0, *starts), (1, 1, *(slide.stride for slide in slides)))(dx, part)
+    return dx
+
+
+def _phases(slide: Slide) -> Sequence[tuple[Dim, range, Slide]]:
+    """For each phase that any tap reaches: its first place, its taps from last to first, and their slide."""
+    phases = []
+    for phase in range(slide.stride):
+        taps = [tap for tap in reversed(range(slide.size)) if tap * slide.dilation % slide.stride == phase]
+        first = (phase - slide.before) % slide.stride
+        places = dims.ceildiv(slide.extent - first, slide.stride)
+        if taps and places != 0:
+            step = taps[0] - taps[1] if len(taps) > 1 else 1
+            reverse = replace(
+                slide,
+                size=len(taps),
+                stride=1,
+                dilation=max(step * slide.dilation // slide.stride, 1),
+                before=(taps[0] * slide.dilation - slide.before - first) // slide.stride,
+                extent=slide.count,
+                count=places,
+            )
+            phases.append((first, range(taps[0], taps[-1] - 1, -step), reverse))
+    return phases

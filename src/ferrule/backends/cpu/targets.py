@@ -1,0 +1,61 @@
+"""What the schedules need to know of an instruction set, and which one to use on this host."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from ferrule.core.errors import DeviceError, listing
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    """What the host must have. LLVM is allowed nothing else, so an illegal instruction cannot occur."""
+    lanes: int
+    """float32 elements in a vector register."""
+    registers: int
+    tile_vectors: int
+    """Vectors across the register tile of a matrix product."""
+    tile_rows: int
+    depth_block: int
+    """Terms of a product that are summed at a time, so that a panel of them stays in the first-level cache."""
+    cache_bytes: int
+    """The smallest second-level cache that such a core has."""
+
+
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "fma")
+TARGETS = {
+    target.name: target
+    for target in (  # The best first.
+        Target("avx512", "x86_64", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 16, 32, 4, 6, 128, 2**20),
+        Target("avx2", "x86_64", _AVX2, 8, 16, 2, 6, 256, 2**19),
+        Target("x86-64", "x86_64", (), 4, 16, 2, 6, 256, 2**18),
+        Target("neon", "aarch64", (), 4, 32, 4, 6, 256, 2**19),
+    )
+}
+
+
+def host_architecture() -> str:
+    return str(llvm.get_process_triple()).split("-")[0].replace("arm64", "aarch64")
+
+
+@cache
+def host_targets() -> tuple[Target, ...]:
+    """The targets that this host can run, the best first."""
+    candidates = [target for target in TARGETS.values() if target.architecture == host_architecture()]
+    present = llvm.get_host_cpu_features() if any(target.features for target in candidates) else {}
+    return tuple(target for target in candidates if all(present.get(feature) for feature in target.features))
+
+
+def choose_target(name: str | None) -> Target:
+    """The target called `name`, or the host's best."""
+    for target in host_targets():
+        if name in (None, target.name):
+            return target
+    if name is None:
+        raise DeviceError(f"Ferrule runs on x86-64 and 64-bit ARM processors, but this one is {host_architecture()}.")
+    usable = listing(target.name for target in host_targets())
+    raise DeviceError(f"FERRULE_CPU_TARGET is {name!r}, but this processor can only run {usable}.")

@@ -1,0 +1,122 @@
+"""One kernel under construction: its arguments, and the group's formulas at any place in its loops."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Symbol
+from ferrule.core.dtypes import DataType, working_type
+from ferrule.core.errors import CompilerError
+from ferrule.ir.elements import Apply, Choose, Element, Position, Read, Scalar, walk
+from ferrule.ir.groups import Group, Store
+from ferrule.ir.value import Value
+from ferrule.lang import kernel as lang
+from ferrule.lang.convert import from_memory, memory_type, to_memory
+from ferrule.lang.indexing import Guards, Indexer
+from ferrule.target.backend import Grid
+from ferrule.target.program import Buffer, Launch
+
+NAME = "KERNEL"
+"""What an emitter calls a kernel, until the hash of its text gives it a name."""
+LARGEST_NARROW = 2**30  # Leaves room for the positions of lanes beyond the end.
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A place in the loops: the position of each axis, which lanes are in range, and what is known there."""
+
+    place: Mapping[Symbol, Dim]
+    guards: Guards = ()
+    known: Mapping[Element, lang.Value] = field(default_factory=dict)
+
+    def locate(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, self.place)
+
+    def moved(self, symbol: Symbol, distance: Dim, guards: Guards = ()) -> "Spot":
+        return Spot({**self.place, symbol: self.place[symbol] + distance}, self.guards + guards, self.known)
+
+    def knowing(self, known: Mapping[Element, lang.Value]) -> "Spot":
+        return Spot(self.place, self.guards, {**self.known, **known})
+
+
+class Frame:
+    def __init__(self, group: Group, buffers: Mapping[Value, Buffer], grid: Grid) -> None:
+        self.group, self.grid = group, grid
+        tensors = [*group.sources, *(store.tensor for store in group.stores)]
+        largest = max(dims.bound(dims.product(group.shape)), *(buffers[x].nbytes // x.dtype.itemsize for x in tensors))
+        narrow = grid.narrow_indices and largest < LARGEST_NARROW
+        self.kernel = lang.Kernel(grid.lanes, DataType.INT32 if narrow else DataType.INT64)
+        self.indexer = Indexer(self.kernel)
+
+        # A state that is updated in place is read and written through one pointer.
+        self._written = {buffers[store.tensor]: store.tensor.dtype for store in group.stores}
+        read = {buffers[x]: x.dtype for x in group.sources if buffers[x] not in self._written}
+        self._arguments = {
+            buffer: self.kernel.pointer(memory_type(dtype), readonly=buffer in read)
+            for buffer, dtype in (read | self._written).items()
+        }
+        self.pointers = {tensor: self._arguments[buffers[tensor]] for tensor in tensors}
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Skip the block if the group has a guard and a check has failed."""
+        if self.group.guard is None:
+            yield
+        else:
+            with self.kernel.when(self.pointers[self.group.guard].load().equals(0)):
+                yield
+
+    def evaluate(self, elements: Sequence[Element], spot: Spot) -> list[lang.Value]:
+        values = dict(spot.known)
+        for element in walk(elements, stop=spot.known.__contains__):
+            if element not in values:
+                values[element] = self._value(element, [values[part] for part in element.parts], spot)
+        return [values[element] for element in elements]
+
+    def _value(self, element: Element, parts: list[lang.Value], spot: Spot) -> lang.Value:
+        match element:
+            case Scalar():
+                return self.kernel.constant(element.number, working_type(element.dtype))
+            case Position():
+                return self.indexer.value(spot.locate(element.dim), element.dtype)
+            case Read():
+                offset, guards = spot.locate(element.offset), tuple(map(spot.locate, element.guards))
+                # An element that all lanes share needs no mask for the tail: the first lane is always valid.
+                if any(self.indexer.lane in dims.symbols_of(dim) for dim in (offset, *guards)):
+                    guards += spot.guards
+                return from_memory(self.indexer.load(self.pointers[element.tensor], offset, guards), element.dtype)
+            case Apply():
+                return element.function(*parts)
+            case Choose():
+                inside = self.indexer.mask([spot.locate(guard) for guard in element.guards])
+                return parts[0] if inside is None else inside.select(*parts)
+        raise CompilerError(f"{element} has no value at this place in the kernel")
+
+    def store(self, stores: Sequence[Store], spots: Sequence[Spot]) -> None:
+        """Compute `stores` at all `spots`, and only then write them: they may overwrite what they read."""
+        elements = [store.element for store in stores]
+        self.write(stores, spots, [self.evaluate(elements, spot) for spot in spots])
+
+    def write(self, stores: Sequence[Store], spots: Sequence[Spot], values: Sequence[Sequence[lang.Value]]) -> None:
+        for spot, row in zip(spots, values, strict=True):
+            for store, value in zip(stores, row, strict=False):
+                stored = to_memory(value, store.tensor.dtype)
+                self.indexer.store(self.pointers[store.tensor], spot.locate(store.offset), stored, spot.guards)
+
+    def finish(self, tasks: Dim, work: Dim, emit: Callable[[lang.Kernel], str]) -> tuple[Launch, str]:
+        """The launch of the traced kernel and its source. Equal kernels get one name, so they compile once."""
+        text = emit(self.kernel)
+        name = "k" + hashlib.sha256(text.encode()).hexdigest()[:24]
+        launch = Launch(
+            routine=name,
+            label=self.group.label,
+            buffers=tuple(self._arguments),
+            written=len(self._written),
+            sizes=tuple(symbol.dim for symbol in self.indexer.arguments),
+            tasks=tasks,
+            work=dims.bound(work),
+            scratch_bytes=self.kernel.scratch_bytes,
+        )
+        return launch, text.replace(NAME, name)

@@ -1,0 +1,143 @@
+"""The schedule of a group without a written one: element-wise work and reductions, on any device.
+
+One task owns all the terms of a total, so the number of threads cannot change the order of a sum.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from ferrule.codegen.frame import Frame, Spot
+from ferrule.codegen.nest import Axis, Nest, choose_nest
+from ferrule.core import dims
+from ferrule.core.dims import Dim
+from ferrule.ir.elements import Element, Total, walk
+from ferrule.ir.groups import Store
+from ferrule.lang.indexing import Guards, Indexer
+from ferrule.lang.kernel import Value, Variable
+
+SIMPLE_COST = 8  # Instructions per element of the kernel that `Grid.task_elements` has in mind.
+
+
+def trace_loops(frame: Frame) -> tuple[Dim, Dim]:
+    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
+    group = frame.group
+    nest = choose_nest(group, frame.grid)
+    across, within = _share_out(nest, frame)
+    spot = Spot(dict.fromkeys(filter(None, map(dims.as_symbol, group.index)), 0))
+    for axis, position in zip(across, frame.indexer.task([axis.count for axis in across]), strict=True):
+        spot = spot.moved(axis.symbol, position * axis.step)
+
+    def body(spots: Sequence[Spot]) -> None:
+        if any(store.per_total for store in group.stores) or nest.reduced:
+            _reduce(frame, nest, spots)
+        else:
+            frame.store(group.stores, spots)
+
+    with frame.guarded():
+        visit(frame.indexer, within, nest.width, [spot], body)
+    return dims.product(axis.count for axis in across), dims.product(group.shape) * (group.cost + SIMPLE_COST)
+
+
+def _share_out(nest: Nest, frame: Frame) -> tuple[list[Axis], list[Axis]]:
+    """Divide the kept axes into those across tasks and those within one, the innermost staying within."""
+    terms = max(dims.bound(dims.product(axis.count for axis in nest.reduced)), 1)
+    room = frame.grid.task_elements * SIMPLE_COST // (terms * max(frame.group.cost // 2, SIMPLE_COST))
+    across: list[Axis] = []
+    within: list[Axis] = []
+    for axis in reversed(nest.kept):
+        unit = frame.grid.lanes * nest.width if axis.in_lanes else 1
+        length = max(dims.bound(axis.count), 1)
+        blocks = math.ceil(length / max(room, unit))
+        block = math.ceil(length / blocks / unit) * unit
+        if block < length and not axis.is_block:
+            outer, axis = axis.split(block)
+            across.insert(0, outer)
+        within.insert(0, axis)
+        room //= length
+    return across, within
+
+
+def steps_of(axis: Axis, spot: Spot) -> Dim:
+    """How often the loop of `axis` runs when it starts from `spot`."""
+    return dims.minimum(axis.count, dims.ceildiv(axis.limit - spot.place[axis.symbol], axis.step))
+
+
+def visit(
+    indexer: Indexer, axes: Sequence[Axis], width: int, spots: Sequence[Spot], body: Callable[[Sequence[Spot]], None]
+) -> None:
+    """Loop over `axes` from each of `spots` at once. `body` gets all those spots for each vector in turn."""
+    if not axes:
+        body(spots)
+        return
+    axis, *inner = axes
+    steps = steps_of(axis, spots[0])
+    if axis.in_lanes:
+
+        def vectors(run: Sequence[tuple[Dim, Guards]]) -> None:
+            body([spot.moved(axis.symbol, position, guards) for position, guards in run for spot in spots])
+
+        indexer.sweep(steps, width, vectors)
+    elif axis.count == 1:
+        visit(indexer, inner, width, spots, body)
+    else:
+        with indexer.loop(steps, certain=dims.at_most(1, axis.limit)) as position:
+            visit(indexer, inner, width, [spot.moved(axis.symbol, position * axis.step) for spot in spots], body)
+
+
+def _reduce(frame: Frame, nest: Nest, spots: Sequence[Spot]) -> None:
+    """Pass over the reduced axes once for each level of totals that need earlier ones, as softmax's do."""
+    stores = frame.group.stores
+    level: dict[Element, int] = {}
+    totals: dict[int, list[Total]] = defaultdict(list)
+    for element in walk(store.element for store in stores):
+        level[element] = max((level[part] for part in element.parts), default=0)
+        if isinstance(element, Total):
+            totals[level[element]].append(element)
+            level[element] += 1
+    for stage in range(max(level.values()) + 1):
+        due = [store for store in stores if not store.per_total and level[store.element] == stage]
+        if totals[stage] or due:
+            spots = _one_pass(frame, nest, spots, totals[stage], due)
+    frame.store([store for store in stores if store.per_total], spots)
+
+
+def _one_pass(frame: Frame, nest: Nest, spots: Sequence[Spot], totals: list[Total], stores: list[Store]) -> list[Spot]:
+    """Write `stores` and sum up `totals`. Returns `spots`, knowing the totals."""
+    k = frame.kernel
+    terms_in_lanes = any(axis.in_lanes for axis in nest.reduced)
+    vector = terms_in_lanes or any(axis.in_lanes for axis in nest.kept)
+    # With terms in lanes, each vector of a run has its own accumulator, so that their additions overlap.
+    accumulators = [
+        [Variable(k.constant(total.identity, total.dtype, vector=vector)) for total in totals]
+        for _ in range(nest.width if terms_in_lanes else len(spots))
+    ]
+
+    def step(places: Sequence[Spot]) -> None:
+        elements = [*(store.element for store in stores), *(total.term for total in totals)]
+        rows = [frame.evaluate(elements, place) for place in places]
+        for place, row, variables in zip(places, rows, accumulators, strict=False):
+            valid = frame.indexer.mask(place.guards) if terms_in_lanes else None
+            for total, term, variable in zip(totals, row[len(stores) :], variables, strict=True):
+                variable.value = total.combine(
+                    variable.value, term if valid is None else valid.select(term, total.identity)
+                )
+        frame.write(stores, places, rows)
+
+    visit(frame.indexer, nest.reduced, nest.width, spots, step)
+    results = [[variable.value for variable in variables] for variables in accumulators]
+    if terms_in_lanes:
+        results = [
+            [_across_lanes(total, parts) for total, parts in zip(totals, zip(*results, strict=True), strict=True)]
+        ]
+    return [spot.knowing(dict(zip(totals, row, strict=True))) for spot, row in zip(spots, results, strict=True)]
+
+
+def _across_lanes(total: Total, parts: Sequence[Value]) -> Value:
+    combined, *others = parts
+    for other in others:
+        combined = total.combine(combined, other)
+    distance = combined.kernel.lanes
+    while distance := distance // 2:
+        combined = total.combine(combined, combined.exchange(distance))
+    return combined.first()

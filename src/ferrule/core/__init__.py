@@ -1,0 +1,1 @@
+"""Data types, symbolic sizes, errors and settings: what every other folder builds on."""

@@ -1,0 +1,79 @@
+"""The operations behind tensors' operators and methods, and behind a graph's own generators."""
+
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Shape
+from ferrule.core.dtypes import DataType, Number
+from ferrule.core.errors import DataTypeError, ShapeError
+from ferrule.graph.operations import Context, operation
+from ferrule.ir import elementwise as each
+from ferrule.ir import random, reductions, views
+from ferrule.ir.autodiff import gradients_of_sum, or_zeros
+from ferrule.ir.leaves import Iota, size_of
+from ferrule.ir.matmul import matmul
+from ferrule.ir.value import OPERATORS, Value
+
+
+@operation("elementwise")
+def _elementwise(context: Context, *sources: Value, function: str, numbers: tuple[Number | Dim | None, ...]) -> Value:
+    """`numbers` has an entry for each operand; None stands for the next source."""
+    remaining = iter(sources)
+    return OPERATORS[function](*(next(remaining) if number is None else number for number in numbers))
+
+
+@operation("cast")
+def _cast(context: Context, x: Value, *, dtype: str) -> Value:
+    return each.cast(x, DataType(dtype))
+
+
+@operation("detach")
+def _detach(context: Context, x: Value) -> Value:
+    return views.Detach()(x)
+
+
+@operation("matmul")
+def _matmul(context: Context, a: Value, b: Value) -> Value:
+    return matmul(a, b)
+
+
+@operation("reshape")
+def _reshape(context: Context, x: Value, *, shape: Shape) -> Value:
+    given = dims.product(length for length in shape if length != -1)
+    if shape.count(-1) > 1 or (-1 in shape and given == 0):
+        raise ShapeError(f"cannot reshape {x.shape} to {shape}: the length that -1 stands for is ambiguous.")
+    return views.reshape(x, (x.size // given if length == -1 else length for length in shape))
+
+
+@operation("transpose")
+def _transpose(context: Context, x: Value, *, axes: tuple[int, ...]) -> Value:
+    if sorted(axes) != list(range(x.ndim)):
+        raise ShapeError(f"axes {axes} are not an order of the {x.ndim} axes of shape {x.shape}.")
+    return views.transpose(x, axes)
+
+
+@operation("reduce")
+def _reduce(context: Context, x: Value, *, function: str, axes: tuple[int, ...], keepdims: bool) -> Value:
+    result = reductions.BY_NAME[function](x, axes)
+    return result if keepdims else views.squeeze(result, axes)
+
+
+@operation("gradient")
+def _gradient(context: Context, y: Value, *sources: Value) -> tuple[Value, ...]:
+    for value in (y, *sources):
+        if not value.dtype.is_float:
+            raise DataTypeError(f"only floats have gradients, but a tensor is {value.type}.")
+    return tuple(map(or_zeros, gradients_of_sum(y, sources), sources))
+
+
+@operation("size")
+def _size(context: Context, *, size: Dim) -> Value:
+    return size_of(size)
+
+
+@operation("arange")
+def _arange(context: Context, *, length: Dim) -> Value:
+    return Iota(length, DataType.INT64)()
+
+
+@operation("random")
+def _random(context: Context, *, distribution: str, shape: Shape) -> Value:
+    return {"uniform": random.uniform, "normal": random.normal}[distribution](context.random_key(), shape)

@@ -1,0 +1,151 @@
+"""A training run as JSON and arrays, and back. docs/files.md describes the format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ferrule.core.dtypes import HostArray
+from ferrule.core.errors import ArgumentError, FileFormatError, UnknownNameError, blaming, listing
+from ferrule.graph import files
+from ferrule.graph.files import PRIVATE, Arrays
+from ferrule.graph.graph import Path
+from ferrule.graph.initializers import checked
+from ferrule.graph.optimizer import Configured, Optimizer
+from ferrule.graph.saving import decode, describe_graph, encode, rebuild_graph, reference, referent
+from ferrule.runtime.device import Device
+from ferrule.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from ferrule.graph.training import TrainingGraph
+
+RANDOMNESS = ("seed", "executable", "runs")
+
+
+class _UsersCode(str):
+    """Stands in a loaded description for a class or function that only the user has."""
+
+
+def _describe(setting: Any) -> Any:
+    if isinstance(setting, Configured) and type(setting) in Configured.savable.values():
+        return {"class": type(setting).__name__, "settings": {k: _describe(x) for k, x in setting.descriptor.items()}}
+    if isinstance(setting, Configured) or callable(setting):
+        return {"code": getattr(setting, "__name__", type(setting).__name__)}
+    return [_describe(item) for item in setting] if isinstance(setting, tuple) else encode(setting)
+
+
+def _rebuild(data: Any) -> Any:
+    """The setting that `_describe` gave `data` for, or the name of the user's code that it needs."""
+    if isinstance(data, list):
+        return tuple(map(_rebuild, data))
+    if not isinstance(data, dict) or "float" in data:
+        return decode(data)
+    if "code" in data:
+        return _UsersCode(data["code"])
+    settings = {name: _rebuild(setting) for name, setting in data["settings"].items()}
+    missing = [setting for setting in settings.values() if isinstance(setting, _UsersCode)]
+    return missing[0] if missing else Configured.savable[data["class"]](**settings)
+
+
+def _private_storages(training: TrainingGraph) -> dict[str, Storage]:
+    """What a run has beside its parameters, by its name in a file."""
+    graph, updater = training.graph, training._updater
+    storages = {"steps": updater.steps}
+    storages |= {f"random/{name}": x for name, x in zip(RANDOMNESS, training._randomness, strict=True)}
+    storages |= {f"state/{name}": training._own_state(state._node) for name, state in graph._states.items()}
+    storages |= {f"slot/{slot}/{name}": storage for (name, slot), storage in updater.slots.items()}
+    return {PRIVATE + name: storage for name, storage in storages.items()}
+
+
+def save(training: TrainingGraph, path: Path) -> None:
+    with training.graph._guard.held:
+        description, arrays = describe_graph(training.graph)
+        description["training"] = {
+            "outputs": {name: reference(tensor) for name, tensor in training._outputs.items()},
+            "parameters": training._globs,
+            "optimizer": _describe(training.optimizer),
+            "learning_rate": _describe(training._updater.learning_rate),
+            "slots": list(training.optimizer.slots),
+        }
+        arrays |= {name: storage.read() for name, storage in _private_storages(training).items()}
+    files.write(path, description, arrays)
+
+
+def _run_in(description: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "training" not in description:
+        raise FileFormatError("the file holds a graph but no training run. Read it with Graph.load.")
+    run: Mapping[str, Any] = description["training"]
+    return run
+
+
+def load(
+    kind: type[TrainingGraph], path: Path, device: Device | str, threads: int | None, optimizer: Optimizer | None
+) -> TrainingGraph:
+    with files.reading(path) as (description, arrays):
+        run = _run_in(description)
+        graph = rebuild_graph(description, arrays)
+        outputs = {name: referent(graph, place) for name, place in run["outputs"].items()}
+        loss, globs, slots = outputs["loss"], run["parameters"], list(run["slots"])
+        saved, rate = _rebuild(run["optimizer"]), _rebuild(run["learning_rate"])
+    with blaming(os.fspath(path)):
+        for needed in (saved, rate) if optimizer is None else ():
+            if isinstance(needed, _UsersCode):
+                raise ArgumentError(f"the run used {needed!r}, which is your own code. Pass optimizer= with it.")
+        training = kind(
+            graph, loss, optimizer or saved, device=device, threads=threads, outputs=outputs, parameters=globs
+        )
+        _write_all(_staged(training, slots, arrays, _private_storages(training)))
+    if not isinstance(rate, _UsersCode):
+        training.learning_rate = rate
+    return training
+
+
+def restore(training: TrainingGraph, path: Path) -> None:
+    with files.reading(path) as (description, arrays):
+        run = _run_in(description)
+        slots, rate = list(run["slots"]), _rebuild(run["learning_rate"])
+        frozen = {n["name"]: n["frozen"] for n in description["graph"]["nodes"] if n["operation"] == "parameter"}
+    parameters = training.graph.parameters
+    with blaming(os.fspath(path)), training.graph._guard.held:
+        weights = {name: parameter._weight.storage for name, parameter in parameters.items()}
+        if set(weights) != set(frozen):
+            raise UnknownNameError(
+                f"the run is of another network. Only one has {listing(sorted(set(weights) ^ set(frozen)))}."
+            )
+        _write_all(_staged(training, slots, arrays, weights | _private_storages(training)))
+        for name, parameter in parameters.items():
+            parameter.trainable = not frozen[name]
+        if not isinstance(rate, _UsersCode):
+            training.learning_rate = rate
+
+
+def _staged(
+    training: TrainingGraph, slots: list[str], arrays: Arrays, storages: dict[str, Storage]
+) -> dict[Storage, HostArray]:
+    """The checked values for `storages`, and for every slot that the file has."""
+    if set(slots) != set(training.optimizer.slots):
+        raise ArgumentError(
+            f"the run's optimizer kept {listing(slots)} for each parameter, but {type(training.optimizer).__name__} "
+            f"keeps {listing(training.optimizer.slots)}."
+        )
+    for name, parameter in training.graph.parameters.items():
+        for slot in slots:
+            if (key := f"{PRIVATE}slot/{slot}/{name}") in arrays:
+                storages[key] = training._updater.slot(parameter._weight, slot)
+    values = {}
+    for name, storage in storages.items():
+        with blaming(name):
+            if name not in arrays and not name.startswith(f"{PRIVATE}slot/"):
+                raise UnknownNameError("the file does not have it.")
+            # A parameter that never trained in the saved run has no slots there.
+            saved = arrays[name] if name in arrays else np.zeros(storage.shape, storage.dtype.numpy)
+            values[storage] = checked(saved, storage.shape, storage.dtype, copy=False)
+    return values
+
+
+def _write_all(values: Mapping[Storage, HostArray]) -> None:
+    for storage, array in values.items():
+        storage.write(array)

@@ -1,0 +1,120 @@
+"""The container of every saved thing: a safetensors file, with a JSON description in its metadata."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ferrule.core.dtypes import HostArray
+from ferrule.core.errors import DataTypeError, FerruleError, FileAccessError, FileFormatError, MissingFileError, blaming
+from ferrule.core.files import replacing
+
+FORMAT_VERSION = 1
+PRIVATE = "ferrule/"
+"""Starts the name of every saved array that is not a parameter."""
+Arrays = dict[str, HostArray]
+
+
+@contextmanager
+def _accessing(path: object) -> Iterator[Path]:
+    if not isinstance(path, str | os.PathLike):
+        raise DataTypeError(f"expected the path of a file, but got a {type(path).__name__}.")
+    with blaming(os.fspath(path)):
+        try:
+            yield Path(path)
+        except FerruleError:
+            raise
+        except OSError as error:
+            kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
+            raise kind(f"{error.strerror or error}.") from error
+
+
+def _checksum(array: HostArray) -> int:
+    """Covers the values, and the type and shape that give them their meaning."""
+    return zlib.crc32(
+        array.reshape(-1).view(np.uint8).data, zlib.crc32(f"{array.dtype.name}{list(array.shape)}".encode())
+    )
+
+
+def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
+    checksums = {name: _checksum(array) for name, array in arrays.items()}
+    text = json.dumps({"version": FORMAT_VERSION, **description, "checksums": checksums}, allow_nan=False)
+    metadata = {"ferrule": text, "ferrule_checksum": str(zlib.crc32(text.encode()))}
+    with _accessing(path) as target, replacing(target.resolve(), durable=True) as temporary:
+        temporary.touch()  # The operating system's own error is clearer than the library's.
+        mode = temporary.stat().st_mode
+        try:
+            save_file(arrays, temporary, metadata)
+        except SafetensorError as error:
+            raise FileAccessError(f"the file could not be written: {error}") from error
+        temporary.chmod(mode)  # The library makes its files private, whatever the user's umask says.
+
+
+def read(path: object) -> tuple[dict[str, Any] | None, Arrays]:
+    """The arrays of any safetensors file; and its description, checked, if Ferrule wrote it."""
+    with _accessing(path) as source:
+        source.open("rb").close()  # As in `write`.
+        try:
+            with safe_open(source, "np") as file:
+                metadata = file.metadata() or {}
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no mapping)
+        except (SafetensorError, TypeError, AttributeError) as error:
+            raise FileFormatError(
+                f"the file is damaged, or is not an uncompressed safetensors file ({error})."
+            ) from error
+        return (_verified(metadata, arrays) if "ferrule" in metadata else None), arrays
+
+
+def _verified(metadata: Mapping[str, str], arrays: Arrays) -> dict[str, Any]:
+    if str(zlib.crc32(metadata["ferrule"].encode())) != metadata.get("ferrule_checksum"):
+        raise FileFormatError("the file is damaged: its description does not match its checksum.")
+    with _interpreting():
+        description: dict[str, Any] = json.loads(metadata["ferrule"])
+        if description["version"] > FORMAT_VERSION:
+            raise FileFormatError(
+                f"the file has format version {description['version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade Ferrule."
+            )
+        for name, checksum in description["checksums"].items():
+            if name not in arrays or _checksum(arrays[name]) != checksum:
+                raise FileFormatError(
+                    f"the file is damaged: the tensor {name!r} is missing or does not match its checksum."
+                )
+    return description
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """Whatever goes wrong in the block, it is because a description makes no sense."""
+    try:
+        yield
+    except FileFormatError:
+        raise
+    except (
+        FerruleError,
+        LookupError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        AttributeError,
+        StopIteration,
+        RecursionError,
+    ) as error:
+        raise FileFormatError(f"the file's description is not valid ({type(error).__name__}: {error}).") from error
+
+
+@contextmanager
+def reading(path: Any) -> Iterator[tuple[dict[str, Any], Arrays]]:
+    """The description and arrays of a file that Ferrule wrote. An error in the block is blamed on the file."""
+    description, arrays = read(path)
+    with blaming(os.fspath(path)), _interpreting():
+        if description is None:
+            raise FileFormatError("the file holds weights but no graph. Build the graph, and use load_state_dict.")
+        yield description, arrays

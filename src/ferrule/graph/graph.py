@@ -1,0 +1,269 @@
+"""A network under construction."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from ferrule.core import dims
+from ferrule.core.arguments import integer, text
+from ferrule.core.dims import Dim, Symbol, Symbolic
+from ferrule.core.dtypes import DataType, HostArray, convert_losslessly, working_type
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
+from ferrule.graph import files, state_dict
+from ferrule.graph.initializers import Initializer, first_values
+from ferrule.graph.lowering import result_types
+from ferrule.graph.node import Node
+from ferrule.graph.parameters import Parameter, Parameters, Weight
+from ferrule.graph.tensor import Tensor, lengths
+from ferrule.ir.value import TensorType
+from ferrule.runtime.feeding import host_array
+from ferrule.runtime.storage import Guard, Storage
+
+Path = str | PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """The declaration of a state. Each executable has its own storage for it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DataType
+    initial: Callable[[], HostArray]
+
+
+class Graph:
+    """A network: inputs, parameters, and the tensors computed from them. It runs as an `InferenceGraph` or a
+    `TrainingGraph`.
+
+    `seed` decides initial weights and every random number; without it, each graph differs. `dtype` is the
+    float type in which parameters are stored.
+    """
+
+    def __init__(self, *, seed: int | None = None, dtype: DataType | str = "float32") -> None:
+        self._seed = secrets.randbits(63) if seed is None else integer("seed", seed, least=0) % 2**64
+        self._dtype = DataType(dtype)
+        if not self._dtype.is_float:
+            raise DataTypeError(f"a graph's parameters must be floats, but dtype is {self._dtype}.")
+        self._nodes: list[Node] = []
+        self._inputs: dict[str, Tensor] = {}
+        self._outputs: dict[str, Tensor] = {}
+        self._parameters: dict[str, Parameter] = {}
+        self._states: dict[str, Tensor] = {}
+        self._assignments: dict[Tensor, Tensor] = {}
+        self._layer_names: dict[str, None] = {}
+        self._scope, self._training = "", True
+        self._guard = Guard()
+        self._executables = 0
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given, or the one that was drawn."""
+        return self._seed
+
+    @property
+    def inputs(self) -> Mapping[str, Tensor]:
+        """The inputs, by name."""
+        return MappingProxyType(self._inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, Tensor]:
+        """The outputs, by name."""
+        return MappingProxyType(self._outputs)
+
+    @property
+    def parameters(self) -> Parameters:
+        """The parameters by name, running statistics included."""
+        return Parameters(self._parameters)
+
+    def input(self, name: str, shape: Sequence[Dim | str], dtype: DataType | str = "float32") -> Tensor:
+        """Declare an input. A string in `shape` names an axis, whose length may differ from call to call."""
+        with blaming(f"input {text('name', name)!r}"):
+            if name in self._inputs:
+                raise ArgumentError("the graph has an input of that name already.")
+            items = shape if isinstance(shape, tuple | list) else [shape]
+            sizes = lengths([Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in items])
+            if not all(isinstance(size, int) or dims.as_symbol(size) for size in sizes):
+                raise ShapeError(f"each length must be an integer or the name of an axis, but the shape is {sizes}.")
+            self._inputs[name] = self._leaf(Tensor, "input", name, TensorType(sizes, DataType(dtype)))
+        return self._inputs[name]
+
+    def output(self, name: str, tensor: Tensor) -> Tensor:
+        """Declare `tensor` an output called `name`, and return it."""
+        with blaming(f"output {text('name', name)!r}"):
+            if name in self._outputs:
+                raise ArgumentError("the graph has an output of that name already.")
+            self._outputs[name] = self._member(tensor)
+        return tensor
+
+    def node(self, layer: Callable[..., Any], sources: Tensor | Sequence[Tensor]) -> Any:
+        """Add `layer` with one source or a list of them, and return its result: `layer(*sources)`."""
+        return layer(*map(self._member, sources if isinstance(sources, Sequence) else [sources]))
+
+    def parameter(
+        self,
+        name: str,
+        shape: Sequence[int],
+        init: Any = Initializer.GLOROT_UNIFORM,
+        *,
+        dtype: DataType | str | None = None,
+    ) -> Parameter:
+        """Declare a tensor to train.
+
+        `init` is an `Initializer` or its name, a number, an array, or a function of a NumPy generator and the
+        shape. Values are drawn when they are first needed.
+        """
+        return self._adopt_weight(self._new_weight(text("name", name), shape, init, dtype))
+
+    def state(self, name: str, shape: Sequence[int], dtype: DataType | str = "float32", init: Any = 0) -> Tensor:
+        """Declare a tensor that each executable keeps on its device between runs. See `assign`."""
+        return self._adopt_slot(self._new_slot(text("name", name), shape, dtype, init))
+
+    def assign(self, state: Tensor, value: Tensor) -> None:
+        """Give `state` a new value at the end of each run that reads it. Reads see the value from before."""
+        node = self._member(state)._node
+        with blaming(node.label):
+            if node.operation != "state":
+                raise ArgumentError("only a tensor from Graph.state can be assigned.")
+            if state in self._assignments:
+                raise ArgumentError("this state is assigned already.")
+            if self._member(value).shape != state.shape:
+                raise ShapeError(f"the state has shape {state.shape}, but the value has {value.shape}.")
+            self._assignments[state] = value if value.dtype is state.dtype else value.astype(state.dtype)
+
+    def constant(self, value: Any, dtype: DataType | str | None = None) -> Tensor:
+        """A tensor with a copy of `value`: an array, a number or a size. float64 becomes float32, unless
+        `dtype` or the graph's own type asks for it."""
+        if isinstance(value, Symbolic):
+            (size,) = self._apply("size", (), {"size": value})
+            return size if dtype is None else size.astype(dtype)
+        array = host_array(value)
+        natural = working_type(self._dtype) if DataType(array.dtype) is DataType.FLOAT64 else DataType(array.dtype)
+        array = np.array(convert_losslessly(array, DataType(dtype or natural)))
+        return self._leaf(Tensor, "constant", self._scope, TensorType(array.shape, DataType(array.dtype)), array)
+
+    def arange(self, length: Dim) -> Tensor:
+        """The int64 values 0, 1, ... up to `length`, which may be a named axis's size."""
+        return self._apply("arange", (), {"length": lengths([length])[0]})[0]
+
+    def random_uniform(self, shape: Sequence[Dim]) -> Tensor:
+        """float32 values from 0 up to 1, fresh in every run."""
+        return self._apply("random", (), {"distribution": "uniform", "shape": lengths(shape)})[0]
+
+    def random_normal(self, shape: Sequence[Dim]) -> Tensor:
+        """Standard normal float32 values, fresh in every run."""
+        return self._apply("random", (), {"distribution": "normal", "shape": lengths(shape)})[0]
+
+    def state_dict(self) -> dict[str, HostArray]:
+        """A copy of every parameter's newest values, under the names and shapes that PyTorch uses."""
+        with self._guard.held:
+            return {name: parameter.numpy() for name, parameter in self._parameters.items()}
+
+    def load_state_dict(
+        self, source: Mapping[str, Any] | Path, strict: bool = True, ignore: str | Iterable[str] = ()
+    ) -> None:
+        """Write parameters from a mapping of arrays, or from a safetensors file: all of them, or none.
+
+        Names that match a glob in `ignore` are left out on both sides. With `strict`, the remaining names must
+        be the same on both. Float types are converted; another shape is always an error.
+        """
+        with self._guard.held:
+            state_dict.load(self._parameters, source, strict, ignore)
+
+    def save(self, path: Path) -> None:
+        """Write the graph and its weights to a safetensors file. A file already there is replaced in one step."""
+        from ferrule.graph.saving import describe_graph
+
+        with self._guard.held:
+            files.write(path, *describe_graph(self))
+
+    @staticmethod
+    def load(path: Path) -> Graph:
+        """Read the graph in a file from `Graph.save` or `TrainingGraph.save`. No code is run from the file."""
+        from ferrule.graph.saving import rebuild_graph
+
+        with files.reading(path) as (description, arrays):
+            return rebuild_graph(description, arrays)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self._nodes)} nodes from {list(self._inputs)} to {list(self._outputs)}>"
+
+    def _member(self, tensor: object) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise DataTypeError(f"expected a tensor, but got a {type(tensor).__name__}.")
+        if tensor.graph is not self:
+            raise ArgumentError(f"{tensor} belongs to another graph.")
+        return tensor
+
+    def _apply(self, operation: str, sources: Sequence[Tensor], settings: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        node = Node(len(self._nodes), operation, tuple(sources), settings, self._scope, self._training)
+        node.results = tuple(Tensor(self, node, result) for result in result_types(node))
+        self._nodes.append(node)
+        return node.results
+
+    def _leaf(self, kind: type[Tensor], operation: str, name: str, type: TensorType, payload: object = None) -> Tensor:
+        node = Node(len(self._nodes), operation, (), {}, name, payload=payload)
+        node.results = (kind(self, node, type),)
+        self._nodes.append(node)
+        return node.results[0]
+
+    def _new_slot(self, name: str, shape: Sequence[Dim], dtype: DataType | str, init: Any) -> Slot:
+        with blaming(name):
+            sizes = lengths(shape)
+            fixed = tuple(size for size in sizes if isinstance(size, int))
+            if fixed != sizes:
+                raise ShapeError(f"its shape would be {sizes}, but a named axis cannot size what outlives a run.")
+            return Slot(name, fixed, DataType(dtype), first_values(init, name, fixed, DataType(dtype), self._seed))
+
+    def _new_weight(
+        self, name: str, shape: Sequence[Dim], init: Any, dtype: DataType | str | None, statistic: bool = False
+    ) -> Weight:
+        slot = self._new_slot(name, shape, dtype or self._dtype, init)
+        return Weight(name, Storage(slot.shape, slot.dtype, slot.initial, self._guard), statistic=statistic)
+
+    def _adopt_weight(self, weight: Weight) -> Parameter:
+        stored = TensorType(weight.storage.shape, weight.storage.dtype)
+        parameter: Parameter = self._adopt(self._parameters, Parameter, "parameter", weight, stored)
+        return parameter
+
+    def _adopt_slot(self, slot: Slot) -> Tensor:
+        state: Tensor = self._adopt(self._states, Tensor, "state", slot, TensorType(slot.shape, slot.dtype))
+        return state
+
+    def _adopt(
+        self, known: dict[str, Any], kind: type[Tensor], operation: str, payload: Weight | Slot, type: TensorType
+    ) -> Any:
+        """This graph's tensor for `payload`, which may have come from another graph."""
+        if payload.name not in known:
+            known[payload.name] = self._leaf(kind, operation, payload.name, type, payload)
+        elif known[payload.name]._node.payload is not payload:
+            raise ArgumentError(
+                f"the graph has another {operation} called {payload.name!r}. Give each layer its own name."
+            )
+        return known[payload.name]
+
+    @contextmanager
+    def _within(self, scope: str, training: bool) -> Iterator[None]:
+        """Add nodes for the layer called `scope`. If that fails, the graph is left as it was."""
+        outer = self._scope, self._training
+        tables: list[Any] = [self._inputs, self._outputs, self._parameters, self._states, self._assignments]
+        nodes, sizes = len(self._nodes), [len(table) for table in tables]
+        self._scope, self._training = scope, self._training and training
+        try:
+            yield
+        except BaseException:
+            del self._nodes[nodes:]
+            for table, size in zip(tables, sizes, strict=True):
+                while len(table) > size:
+                    table.popitem()
+            raise
+        finally:
+            self._scope, self._training = outer

@@ -1,0 +1,55 @@
+"""Running a graph forward."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.graph.batches import Batches
+from ferrule.graph.graph import Graph
+from ferrule.graph.runner import Routine, Runner
+from ferrule.graph.tensor import Tensor
+from ferrule.runtime.array import Array
+from ferrule.runtime.device import Device
+
+
+class InferenceGraph(Runner):
+    """Computes `outputs`, by default the graph's, in inference mode and always with the newest weights.
+
+    `device` is `"cpu"`, `"gpu"`, `"gpu:1"`, `"any"` or a `Device`. `threads` limits the CPU threads, which
+    never exceed the cores that the process may use.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        device: Device | str = "any",
+        threads: int | None = None,
+        outputs: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__(graph, device, threads)
+        self._outputs = self._named(graph.outputs if outputs is None else outputs)
+        if not self._outputs:
+            raise ArgumentError("there is nothing to compute. Declare an output with Graph.output, or pass outputs=.")
+        self._routine = self._forward(self._outputs)
+
+    def execute(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Run once and wait. `inputs` maps names to arrays, and need only hold those that the outputs use."""
+        return self._routine(inputs)
+
+    def predict(self, data: Mapping[str, Any], *, batch_size: int = 256) -> dict[str, Array]:
+        """The outputs for all samples of `data`, computed in batches and joined on the host."""
+        parts: dict[str, list[Any]] = {name: [] for name in self._outputs}
+        for batch, samples in Batches(data, self._graph.inputs, batch_size).each():
+            for name, result in self.execute(batch).items():
+                if result.shape[:1] != (samples,):
+                    raise ShapeError(
+                        f"output {name!r} has shape {self._outputs[name].shape}, not a row for each sample."
+                    )
+                parts[name].append(result.numpy())
+        return {name: Array(np.concatenate(arrays)) for name, arrays in parts.items()}
+
+    def _main(self) -> Routine:
+        return self._routine

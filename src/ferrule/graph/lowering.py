@@ -1,0 +1,155 @@
+"""From a graph's nodes to an IR function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ferrule.core import dims
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import UnknownNameError, blaming
+from ferrule.graph.node import Node, nodes_behind
+from ferrule.graph.operations import OPERATIONS, Context
+from ferrule.ir import random
+from ferrule.ir.function import Function
+from ferrule.ir.leaves import Input, State, constant, literal
+from ferrule.ir.value import TensorType, Value, originating
+from ferrule.ir.views import Identity
+from ferrule.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from ferrule.graph.graph import Graph
+    from ferrule.graph.parameters import Weight
+    from ferrule.graph.tensor import Tensor
+
+
+def lower_node(node: Node, context: Context, sources: Sequence[Value]) -> tuple[Value, ...]:
+    with blaming(node.label), originating(node.label):
+        results = OPERATIONS[node.operation](context, *sources, **node.settings)
+        # Every tensor needs a value of its own, or its gradient could not be told from its source's.
+        return tuple(
+            Identity()(x) if x in sources else x for x in (results if isinstance(results, tuple) else [results])
+        )
+
+
+class _Rehearsal:
+    """The context in which a node is lowered just to check it and to learn its results' types."""
+
+    training = False
+
+    def random_key(self, seed: int | None = None) -> Value:
+        return literal(0, DataType.UINT64)
+
+    def is_frozen(self, parameter: Value) -> bool:
+        return False
+
+    def update(self, parameter: Value, change: Callable[[Value], Value]) -> None:
+        change(parameter)
+
+
+def result_types(node: Node) -> list[TensorType]:
+    sources = [Input(number, source._type)() for number, source in enumerate(node.sources)]
+    return [result.type for result in lower_node(node, _Rehearsal(), sources)]
+
+
+class Lowering:
+    """Builds one function from the tensors that are asked for.
+
+    `own` gives the executable's storage for a state's node; `randomness` holds its seed, its number and its
+    count of runs.
+    """
+
+    def __init__(
+        self, graph: Graph, own: Callable[[Node], Storage], randomness: Sequence[Storage], *, training: bool
+    ) -> None:
+        self.graph, self.training = graph, training
+        self._own, self._randomness = own, randomness
+        self.values: dict[Tensor, Value] = {}
+        self.inputs: dict[str, Value] = {}
+        self.states: dict[Storage, Value] = {}
+        self.weights: dict[Value, Weight] = {}
+        self.updates: dict[Value, Value] = {}
+        self.companions: dict[Value, Value] = {}
+        self._axes: set[str] = set()
+
+    def lower(self, tensors: Sequence[Tensor]) -> list[Value]:
+        for node in nodes_behind(tensors, self.values):
+            self._axes |= node.named_axes()
+            with originating(node.label):
+                self.values.update(zip(node.results, self._results(node), strict=True))
+        return [self.values[tensor] for tensor in tensors]
+
+    def _results(self, node: Node) -> tuple[Value, ...]:
+        match node.operation:
+            case "input":
+                self.inputs[node.name] = Input(len(self.inputs), node.results[0]._type)()
+                return (self.inputs[node.name],)
+            case "parameter":
+                value = self.state(node.payload.storage)
+                self.weights[value] = node.payload
+                return (value,)
+            case "state":
+                return (self.state(self._own(node)),)
+            case "constant":
+                return (constant(node.payload),)
+        return lower_node(node, _NodeContext(self, node), [self.values[source] for source in node.sources])
+
+    def state(self, storage: Storage) -> Value:
+        if storage not in self.states:
+            self.states[storage] = State(len(self.states), TensorType(storage.shape, storage.dtype))()
+        return self.states[storage]
+
+    def random_key(self, seed: int | None) -> Value:
+        graph_seed, number, runs = map(self.state, self._randomness)
+        self.updates[runs] = runs + 1
+        key = graph_seed if seed is None else literal(seed, DataType.UINT64)
+        return random.derive(random.derive(key, number), runs)
+
+    def lower_assignments(self) -> None:
+        """Add the assignments to every state that is read, and to those that they read in turn."""
+        pending = dict(self.graph._assignments)
+        while due := [state for state in pending if state in self.values]:
+            for state in due:
+                (self.updates[self.values[state]],) = self.lower([pending.pop(state)])
+
+    def function(self, outputs: Iterable[Value], *, changing: bool = True) -> Function:
+        """The function of all that has been lowered. Unless `changing`, it leaves every state as it is."""
+        self._find_axes()
+        number = {value: position for position, value in enumerate(self.states.values())}
+        return Function(
+            inputs=tuple(value.type for value in self.inputs.values()),
+            states=tuple(value.type for value in self.states.values()),
+            outputs=tuple(outputs),
+            updates={number[state]: new for state, new in self.updates.items() if changing},
+            companions={number[slot]: number[parameter] for slot, parameter in self.companions.items()},
+        )
+
+    def _find_axes(self) -> None:
+        """Ask for an input just for its shape, if a size is used that no other input gives."""
+        for axis in sorted(self._axes):
+            givers = [x for x in self.graph.inputs.values() if dims.Symbol(axis).dim in x.shape]
+            if not givers:
+                raise UnknownNameError(f"no input of the graph has the axis {axis!r}.")
+            if not any(giver in self.values for giver in givers):
+                self.lower(givers[:1])
+
+
+@dataclass(frozen=True)
+class _NodeContext:
+    lowering: Lowering
+    node: Node
+
+    @property
+    def training(self) -> bool:
+        return self.lowering.training and self.node.training
+
+    def random_key(self, seed: int | None = None) -> Value:
+        return random.derive(self.lowering.random_key(seed), self.node.number)
+
+    def is_frozen(self, parameter: Value) -> bool:
+        return self.lowering.weights[parameter].frozen
+
+    def update(self, parameter: Value, change: Callable[[Value], Value]) -> None:
+        updates = self.lowering.updates
+        updates[parameter] = change(updates.get(parameter, parameter))

@@ -1,0 +1,59 @@
+"""The record of one operation in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from ferrule.core.dims import Symbolic
+
+if TYPE_CHECKING:
+    from ferrule.graph.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Node:
+    """Node `number` of its graph, added by the layer called `name`. Unless `training`, it runs in inference mode.
+
+    The leaves `input`, `parameter`, `state` and `constant` are not in the registry; the last three have a `payload`.
+    """
+
+    number: int
+    operation: str
+    sources: tuple[Tensor, ...]
+    settings: Mapping[str, Any]
+    name: str
+    training: bool = True
+    payload: Any = None
+    results: tuple[Tensor, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """What messages and profiles call this node."""
+        return self.name or str(self.settings.get("function", self.operation))
+
+    def named_axes(self) -> set[str]:
+        """The axes whose sizes the settings mention."""
+        return {symbol.name for size in _sizes_in(tuple(self.settings.values())) for symbol in size.symbols}
+
+
+def _sizes_in(setting: object) -> Iterator[Symbolic]:
+    if isinstance(setting, Symbolic):
+        yield setting
+    elif isinstance(setting, tuple):
+        for item in setting:
+            yield from _sizes_in(item)
+
+
+def nodes_behind(tensors: Iterable[Tensor], known: Mapping[Tensor, object]) -> list[Node]:
+    """The nodes that `tensors` need, in the graph's order, stopping short of the `known` tensors."""
+    found: set[Node] = set()
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in known and tensor._node not in found:
+            found.add(tensor._node)
+            pending += tensor._node.sources
+    return sorted(found, key=attrgetter("number"))

@@ -1,0 +1,115 @@
+"""A graph as JSON and arrays, and back. docs/files.md describes the format."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ferrule.core import dims
+from ferrule.core.dims import Symbolic
+from ferrule.core.errors import ArgumentError, FileFormatError
+from ferrule.graph.files import PRIVATE, Arrays
+from ferrule.graph.graph import Graph
+from ferrule.graph.node import Node
+from ferrule.graph.operations import OPERATIONS
+from ferrule.graph.tensor import Tensor
+
+
+def encode(setting: Any) -> Any:
+    """A setting as JSON, which has no symbolic sizes, infinities or NaN of its own."""
+    if isinstance(setting, Symbolic):
+        return dims.to_json(setting)
+    if isinstance(setting, float) and not math.isfinite(setting):
+        return {"float": repr(setting)}
+    return [encode(item) for item in setting] if isinstance(setting, tuple | list) else setting
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, dict):
+        return float(data["float"]) if "float" in data else dims.from_json(data)
+    return tuple(map(decode, data)) if isinstance(data, list) else data
+
+
+def reference(tensor: Tensor) -> list[int]:
+    """Which result of which node `tensor` is."""
+    node = tensor._node
+    return [node.number, next(number for number, result in enumerate(node.results) if result is tensor)]
+
+
+def referent(graph: Graph, place: list[int]) -> Tensor:
+    node, result = place
+    return graph._nodes[node].results[result]
+
+
+def describe_graph(graph: Graph) -> tuple[dict[str, Any], Arrays]:
+    arrays: Arrays = {}
+    description = {
+        "seed": graph.seed,
+        "dtype": graph._dtype,
+        "nodes": [_describe_node(node, arrays) for node in graph._nodes],
+        "outputs": {name: reference(tensor) for name, tensor in graph.outputs.items()},
+        "assignments": [[reference(state), reference(value)] for state, value in graph._assignments.items()],
+    }
+    return {"graph": description}, arrays
+
+
+def _describe_node(node: Node, arrays: Arrays) -> dict[str, Any]:
+    record: dict[str, Any] = {"operation": node.operation, "name": node.name}
+    match node.operation:
+        case "input":
+            return record | {"shape": encode(node.results[0].shape), "dtype": node.results[0].dtype}
+        case "parameter":
+            if node.name.startswith(PRIVATE) or node.name == "__metadata__":
+                raise ArgumentError(f"a parameter called {node.name!r} cannot be saved: files reserve that name.")
+            arrays[node.name] = node.payload.storage.read()
+            return record | {"statistic": node.payload.statistic, "frozen": node.payload.frozen}
+        case "state":
+            arrays[f"{PRIVATE}node/{node.number}"] = np.array(node.payload.initial(), node.payload.dtype.numpy)
+            return record | {"shape": node.payload.shape}
+        case "constant":
+            arrays[f"{PRIVATE}node/{node.number}"] = node.payload
+            return record
+    settings = {name: encode(setting) for name, setting in node.settings.items()}
+    return record | {"sources": list(map(reference, node.sources)), "settings": settings, "training": node.training}
+
+
+def rebuild_graph(description: Mapping[str, Any], arrays: Arrays) -> Graph:
+    saved = description["graph"]
+    graph = Graph(seed=saved["seed"], dtype=saved["dtype"])
+    for number, record in enumerate(saved["nodes"]):
+        with graph._within(record["name"], record.get("training", True)):
+            _rebuild_node(graph, record, arrays, f"{PRIVATE}node/{number}")
+        if len(graph._nodes) != number + 1:
+            raise FileFormatError(f"node {number} of the file's description is not valid.")
+    for name, place in saved["outputs"].items():
+        graph.output(name, referent(graph, place))
+    for state, value in saved["assignments"]:
+        graph.assign(referent(graph, state), referent(graph, value))
+    graph._layer_names = dict.fromkeys(node.name.rpartition(".")[0] for node in graph._nodes)
+    return graph
+
+
+def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: str) -> None:
+    name = record["name"]
+    match record["operation"]:
+        case "input":
+            graph.input(name, decode(record["shape"]), record["dtype"])
+        case "parameter":
+            array = arrays[name]
+            weight = graph._new_weight(name, array.shape, 0, array.dtype.name, record["statistic"])
+            weight.storage.write(array)
+            weight.frozen = record["frozen"]
+            graph._adopt_weight(weight)
+        case "state":
+            array = arrays[key]
+            graph.state(name, record["shape"], array.dtype.name, array if array.ndim else array.item())
+        case "constant":
+            graph.constant(arrays[key], arrays[key].dtype.name)
+        case operation if operation in OPERATIONS:
+            settings = {name: decode(setting) for name, setting in record["settings"].items()}
+            graph._apply(operation, [referent(graph, place) for place in record["sources"]], settings)
+        case operation:
+            raise FileFormatError(
+                f"the file uses the operation {operation!r}, which this release lacks. Upgrade Ferrule."
+            )

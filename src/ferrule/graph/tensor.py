@@ -1,0 +1,205 @@
+"""A value in a graph, with NumPy's operators and methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ferrule.core import dims
+from ferrule.core.arguments import axes_of, axis_of, flag, integer
+from ferrule.core.dims import Dim, Shape, Symbolic
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
+from ferrule.core.operators import Operators
+from ferrule.graph.node import Node
+from ferrule.ir.value import TensorType
+
+if TYPE_CHECKING:
+    from ferrule.graph.graph import Graph
+
+Axes = int | Sequence[int] | None
+
+
+class Tensor(Operators):
+    """A value that a graph computes. It has a shape and a type, but no data until the graph runs.
+
+    Operators and methods follow NumPy, except that types promote as in PyTorch: an integer never widens a float.
+    """
+
+    def __init__(self, graph: Graph, node: Node, type: TensorType) -> None:
+        self._graph, self._node, self._type = graph, node, type
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that this tensor belongs to."""
+        return self._graph
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis: an integer, or a size that depends on named axes."""
+        return self._type.shape
+
+    @property
+    def dtype(self) -> DataType:
+        """The type of the elements."""
+        return self._type.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        """The number of elements."""
+        return dims.product(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
+        return self.transpose()
+
+    def astype(self, dtype: DataType | str) -> Tensor:
+        """The values converted. Floats become integers toward zero, saturating, and NaN becomes 0."""
+        return apply("cast", self, dtype=DataType(dtype))
+
+    def detach(self) -> Tensor:
+        """The same values, through which no gradient flows back."""
+        return apply("detach", self)
+
+    def reshape(self, *shape: Dim | Sequence[Dim]) -> Tensor:
+        """The same elements in the same row-major order. One length may be -1."""
+        return apply("reshape", self, shape=lengths(_unpacked(shape), least=-1))
+
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
+        """Axis `k` of the result is `axes[k]` of this tensor. With no `axes`, they are reversed."""
+        order = axes_of(_unpacked(axes), self.ndim) if axes else tuple(reversed(range(self.ndim)))
+        return apply("transpose", self, axes=order)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """The tensor with two axes exchanged."""
+        a, b = axis_of(axis1, self.ndim), axis_of(axis2, self.ndim)
+        return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The sum along `axis`, or of everything. Booleans and integers are summed as int64."""
+        return self._reduce("sum", axis, keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The average along `axis`, or of everything."""
+        return self._reduce("mean", axis, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The largest element, or NaN if there is one. Ties share the gradient evenly."""
+        return self._reduce("max", axis, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The smallest element, or NaN if there is one. Ties share the gradient evenly."""
+        return self._reduce("min", axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """The int64 index of the first largest element or NaN: along `axis`, or in the flattened tensor."""
+        return self._reduce("argmax", axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """The int64 index of the first smallest element or NaN: along `axis`, or in the flattened tensor."""
+        return self._reduce("argmin", axis, keepdims)
+
+    def _reduce(self, function: str, axis: Axes, keepdims: bool) -> Tensor:
+        axes = tuple(sorted(axes_of(axis, self.ndim)))
+        return apply("reduce", self, function=function, axes=axes, keepdims=flag("keepdims", keepdims))
+
+    def _operate(self, name: str, *operands: Any) -> Tensor:
+        return elementwise(name, *operands)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else elementwise("equal", self, other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else elementwise("not_equal", self, other)
+
+    __hash__ = object.__hash__
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return apply("matmul", *tensors(self, other))
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return apply("matmul", *tensors(other, self))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        from ferrule.graph.indexing import subscript
+
+        return subscript(self, index)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise ShapeError(f"only a first axis of fixed length can be iterated, but the shape is {self.shape}.")
+        return (self[number] for number in range(self.shape[0]))
+
+    def __bool__(self) -> bool:
+        raise DataTypeError("a tensor has no truth value until its graph runs. Use fr.where to choose by it.")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Any:
+        raise DataTypeError("a tensor has no values until its graph runs. Make it an output and execute the graph.")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._node.label!r}: {self._type}>"
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
+    """The items of `f(1, 2)` or of `f((1, 2))`."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+
+
+def lengths(shape: Any, *, least: int = 0) -> Shape:
+    """`shape`, which may be one length, as a tuple of integers and symbolic sizes."""
+    items = shape if isinstance(shape, tuple | list) else [shape]
+    return tuple(item if isinstance(item, Symbolic) else integer("a length", item, least=least) for item in items)
+
+
+def graph_of(*operands: object) -> Graph:
+    """The one graph that the tensors among `operands` belong to."""
+    found = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not found:
+        kinds = ", ".join(type(operand).__name__ for operand in operands) or "nothing"
+        raise DataTypeError(f"expected a tensor, but got {kinds}. Make one with Graph.input or Graph.constant.")
+    for tensor in found:
+        if tensor.graph is not found[0].graph:
+            raise ArgumentError(f"{tensor} and {found[0]} belong to different graphs.")
+    return found[0].graph
+
+
+def tensors(*operands: object) -> list[Tensor]:
+    """`operands` as tensors, with constants for those that are numbers or arrays."""
+    graph = graph_of(*operands)
+    return [operand if isinstance(operand, Tensor) else graph.constant(operand) for operand in operands]
+
+
+def apply_many(operation: str, *sources: Tensor, **settings: Any) -> tuple[Tensor, ...]:
+    """Add a node to the graph of `sources`, and return its results."""
+    for source in sources:
+        graph_of(source)
+    return graph_of(*sources)._apply(operation, sources, settings)
+
+
+def apply(operation: str, *sources: Tensor, **settings: Any) -> Tensor:
+    (result,) = apply_many(operation, *sources, **settings)
+    return result
+
+
+def elementwise(function: str, *operands: object) -> Tensor:
+    """The element-wise primitive `function`. Numbers become settings, and yield to the tensors' type."""
+    numbers = tuple(map(_as_number, operands))
+    sources = tensors(*(operand for operand, number in zip(operands, numbers, strict=True) if number is None))
+    return apply("elementwise", *sources, function=function, numbers=numbers)
+
+
+def _as_number(operand: object) -> bool | int | float | Symbolic | None:
+    if isinstance(operand, bool | np.bool_):
+        return bool(operand)
+    if isinstance(operand, Real):
+        return int(operand) if isinstance(operand, Integral) else float(operand)
+    return operand if isinstance(operand, Symbolic) else None

@@ -1,0 +1,39 @@
+"""Reverse-mode differentiation. Gradients are ordinary values, so they can be differentiated again."""
+
+from collections.abc import Mapping, Sequence
+
+from ferrule.core.errors import CompilerError
+from ferrule.ir.value import Value, ancestry, originating
+from ferrule.ir.views import full
+
+
+def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> list[Value | None]:
+    """The gradient of each of `sources`, given that of each result in `seeds`; None where none flows."""
+    order = ancestry(seeds)
+    affected = set(sources)
+    for value in order:
+        if value.dtype.is_float and not affected.isdisjoint(value.operands):
+            affected.add(value)
+
+    gradients = dict(seeds)
+    for value in reversed(order):
+        if value not in gradients or affected.isdisjoint(value.operands):
+            continue
+        with originating(value.origin):
+            parts = value.op.gradient(gradients[value], value, *value.operands)
+            for operand, part in zip(value.operands, parts, strict=True):
+                if part is None or operand not in affected:
+                    continue
+                if part.type != operand.type:
+                    raise CompilerError(f"{value.op} gave a gradient of {part.type} for {operand.type}")
+                gradients[operand] = gradients[operand] + part if operand in gradients else part
+    return [gradients.get(source) for source in sources]
+
+
+def gradients_of_sum(y: Value, sources: Sequence[Value]) -> list[Value | None]:
+    """The gradient of the sum of `y` with respect to each of `sources`."""
+    return backpropagate({y: full(y.shape, 1, y.dtype)}, sources)
+
+
+def or_zeros(gradient: Value | None, source: Value) -> Value:
+    return full(source.shape, 0, source.dtype) if gradient is None else gradient

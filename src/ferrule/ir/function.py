@@ -1,0 +1,81 @@
+"""A whole computation: from inputs and state to outputs and new state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ferrule.core import dims
+from ferrule.ir.checks import CheckRange
+from ferrule.ir.leaves import Input
+from ferrule.ir.value import Requirement, TensorType, Value, ancestry
+
+
+@dataclass(frozen=True)
+class Function:
+    """`updates` gives new values to states by number. `companions` maps a state to one of the same shape
+    that it is always used with, as an optimizer's slot is with its parameter, and whose layout it shares.
+
+    Passes add `status`: the number of the first check that failed, from 1, and the value that failed it.
+    """
+
+    inputs: tuple[TensorType, ...]
+    states: tuple[TensorType, ...]
+    outputs: tuple[Value, ...]
+    updates: Mapping[int, Value] = field(default_factory=dict)
+    companions: Mapping[int, int] = field(default_factory=dict)
+    status: tuple[Value, ...] = ()
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """Every value that a result needs, each after its operands."""
+        return ancestry([*self.status, *self.outputs, *self.updates.values()])
+
+    @property
+    def checks(self) -> list[Value]:
+        return [value for value in self.values if isinstance(value.op, CheckRange)]
+
+    @staticmethod
+    def inputs_behind(value: Value) -> list[int]:
+        """The numbers of the inputs that `value` depends on."""
+        return [source.op.index for source in ancestry([value]) if isinstance(source.op, Input)]
+
+    def requirements(self) -> dict[Requirement, str]:
+        """What the named axes must satisfy at each call, with the layer that asks for it."""
+        found: dict[Requirement, str] = {}
+        for value in self.values:
+            lengths = (
+                Requirement(extent, f"shape {value.shape} has a negative length.")
+                for extent in value.shape
+                if not dims.at_most(0, extent)
+            )
+            for requirement in (*value.requirements(), *lengths):
+                if not dims.at_most(0, requirement.slack):
+                    found.setdefault(requirement, value.origin)
+        return found
+
+    def with_results(self, new: Callable[[Value], Value]) -> Function:
+        """This function with each result replaced by `new(result)`."""
+        return replace(
+            self,
+            outputs=tuple(map(new, self.outputs)),
+            updates={index: new(value) for index, value in self.updates.items()},
+            status=tuple(map(new, self.status)),
+        )
+
+    @cached_property
+    def names(self) -> dict[Value, str]:
+        return {value: f"%{number}" for number, value in enumerate(self.values)}
+
+    def __str__(self) -> str:
+        """A listing that determines the function, and so serves as a key to its compiled code."""
+        names = self.names
+        lines = [f"function of {list(self.inputs)}, state {list(self.states)}, sharing {self.companions}"]
+        for value in self.values:
+            operands = " ".join(names[operand] for operand in value.operands)
+            lines.append(f"  {names[value]} = {value.op} {operands} : {value.type}  # {value.origin!r}")
+        lines += [f"  status {names[value]}" for value in self.status]
+        lines += [f"  output {names[value]}" for value in self.outputs]
+        lines += [f"  update {index} {names[value]}" for index, value in self.updates.items()]
+        return "\n".join(lines)

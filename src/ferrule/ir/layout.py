@@ -1,0 +1,81 @@
+"""Where a tensor's elements lie in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Shape
+from ferrule.core.dtypes import HostArray
+from ferrule.ir.value import TensorType
+from ferrule.ir.views import Identity, concrete, inverse
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The axes from slowest to fastest.
+
+    With `tile`, the fastest axis is cut into panels of that width, each of which holds all the other axes.
+    The last panel has the full width too; what lies beyond the tensor in it is never read.
+    """
+
+    order: tuple[int, ...]
+    tile: int | None = None
+
+    @staticmethod
+    def row_major(rank: int) -> Layout:
+        return Layout(tuple(range(rank)))
+
+    def physical_shape(self, shape: Shape) -> Shape:
+        ordered = tuple(shape[axis] for axis in self.order)
+        return (dims.ceildiv(ordered[-1], self.tile), *ordered[:-1], self.tile) if self.tile else ordered
+
+    def nbytes(self, tensor: TensorType) -> int:
+        """The memory that `tensor` needs at its largest."""
+        return dims.bound(dims.product(map(dims.bound, self.physical_shape(tensor.shape)))) * tensor.dtype.itemsize
+
+    def offset(self, index: Shape, shape: Shape) -> Dim:
+        """How many elements from the start the one at `index` lies."""
+        at = [index[axis] for axis in self.order]
+        if self.tile:
+            at = [at[-1] // self.tile, *at[:-1], at[-1] % self.tile]
+        return dims.ravel(at, self.physical_shape(shape))
+
+    def pack(self, array: HostArray) -> HostArray:
+        """A view or a copy of `array` whose row-major order is this layout."""
+        ordered = array.transpose(self.order)
+        if not self.tile:
+            return ordered
+        panels = concrete(self.physical_shape(array.shape))[0]
+        spare = panels * self.tile - ordered.shape[-1]
+        if spare:
+            ordered = np.pad(ordered, [(0, 0)] * (array.ndim - 1) + [(0, spare)])
+        return np.moveaxis(ordered.reshape(*ordered.shape[:-1], panels, self.tile), -2, 0)
+
+    def unpack(self, packed: HostArray, shape: tuple[int, ...]) -> HostArray:
+        """The inverse of `pack`."""
+        if self.tile:
+            joined = (*packed.shape[1:-1], packed.shape[0] * self.tile)
+            packed = np.moveaxis(packed, 0, -2).reshape(joined)[..., : shape[self.order[-1]]]
+        return packed.transpose(inverse(self.order))
+
+
+@dataclass(frozen=True)
+class Place(Identity):
+    """The operand, in memory in row-major order, or with its last axis in panels of width `tile`.
+
+    A back end puts this on what its schedules read. It costs a copy only if the operand cannot be
+    given the layout in the first place.
+    """
+
+    tile: int | None = None
+
+
+@dataclass(frozen=True)
+class Result(Identity):
+    """The operand, in the memory of the function's output, new state or status number `index`."""
+
+    kind: str
+    index: int

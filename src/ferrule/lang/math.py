@@ -1,0 +1,194 @@
+"""Arithmetic with NumPy's meaning for every input, and vectorised float32 `exp`, `log`, `tanh` and `erf`.
+
+A CPU's maths library is called once per lane, about twenty times slower than these polynomials. Their
+coefficients are least-squares fits of relative error at Chebyshev nodes; each function stays within
+3 units in the last place. float64 has no tuned path and uses the library.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import wraps
+
+from ferrule.core.dtypes import DataType, Number
+from ferrule.lang.kernel import Value, Variable
+
+# ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
+LN2_HIGH = 0.693359375
+LN2_LOW = math.log(2) - LN2_HIGH
+ROUNDER = 1.5 * 2**23  # Adding this to a small float32 leaves its nearest integer in the low bits.
+
+EXP = (0.49999988, 0.16666518, 0.041669536, 0.008368942, 0.0013751314)
+EXPM1 = (0.5, 0.16666673, 0.041666593, 0.008332598, 0.0013891414, 0.00020101097, 2.4679553e-05)
+LOG = (-0.49999988, 0.33333337, -0.25001577, 0.20001175, -0.16608596, 0.14196686, -0.13261995, 0.12819512, -0.07473211)
+TANH = (-0.3333328, 0.13331431, -0.053739157, 0.020637862, -0.0057040425)
+ERF_NEAR = (0.12837917, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05)
+ERF_FAR = (-1.8496056, -2.6389675, -0.8431084, -0.04155609, 0.010028538, -0.001991371, 0.00027863454, -1.9585674e-05)
+
+
+def fma(a: Value | Number, b: Value, c: Value | Number) -> Value:
+    """`a * b + c`, rounded once where the device has the instruction."""
+    return b.kernel.apply("fma", a, b, c) if b.dtype.is_float else a * b + c
+
+
+def is_nan(x: Value) -> Value:
+    return x.differs(x)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """The larger operand, or NaN if either is."""
+    larger = (b < a).select(a, b)
+    return is_nan(a).select(a, larger) if a.dtype.is_float else larger
+
+
+def minimum(a: Value, b: Value) -> Value:
+    """The smaller operand, or NaN if either is."""
+    smaller = (a < b).select(a, b)
+    return is_nan(a).select(a, smaller) if a.dtype.is_float else smaller
+
+
+def clamp(x: Value, low: Number, high: Number) -> Value:
+    """`x` limited to a range. NaN stays NaN."""
+    x = (x < low).select(low, x)
+    return (x > high).select(high, x)
+
+
+def absolute(x: Value) -> Value:
+    return abs(x) if x.dtype.is_float else (x < 0).select(-x, x)
+
+
+def sign(x: Value) -> Value:
+    return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """The remainder that has the sign of `b`. For integers, a divisor of 0 gives 0."""
+    rest = a % (b if b.dtype.is_float else _safe_divisor(b))
+    return (rest.differs(0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    """The quotient, rounded down. For integers, a divisor of 0 gives 0."""
+    if a.dtype.is_float:
+        # floor(a / b) would be one too large wherever the division rounds up to a whole number.
+        whole = a.kernel.apply("rint", (a - remainder(a, b)) / b)
+        return b.equals(0).select(a / b, whole)
+    divisor = _safe_divisor(b)
+    rounded_up = (a % divisor).differs(0) & ((a < 0) ^ (b < 0))
+    quotient = a // divisor - rounded_up.cast(a.dtype)
+    return b.equals(divisor).select(quotient, a * b)
+
+
+def _safe_divisor(b: Value) -> Value:
+    """`b`, with 1 in place of the divisors that can trap: 0 and -1."""
+    traps = b.equals(0) | b.equals(-1) if b.dtype.is_signed else b.equals(0)
+    return traps.select(1, b)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """For integers, by repeated squaring; a negative exponent gives the quotient rounded toward zero."""
+    k = base.kernel
+    if base.dtype.is_float:
+        return k.apply("pow", base, exponent)
+    base, exponent = k.unify(base, exponent)
+    result, square = Variable(k.constant(1, base.dtype, vector=base.vector)), Variable(base)
+    with k.loop(0, 8 * base.dtype.itemsize, certain=True) as bit:
+        wanted = ((exponent >> bit.cast(base.dtype)) & 1).differs(0)
+        result.value = wanted.select(result.value * square.value, result.value)
+        square.value = square.value * square.value
+    return ((exponent < 0) & absolute(base).differs(1)).select(0, result.value)
+
+
+def left_shift(a: Value, count: Value) -> Value:
+    return _shifts_out(count).select(0, a << (count & (8 * a.dtype.itemsize - 1)))
+
+
+def right_shift(a: Value, count: Value) -> Value:
+    last = 8 * a.dtype.itemsize - 1
+    return _shifts_out(count).select(a >> last if a.dtype.is_signed else 0, a >> (count & last))
+
+
+def _shifts_out(count: Value) -> Value:
+    return (count < 0) | (count >= 8 * count.dtype.itemsize)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule. `coefficients` start with the constant term."""
+    result = x.kernel.constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Use `function` for float32, and the maths library's function of its name otherwise."""
+
+    @wraps(function)
+    def choose(x: Value) -> Value:
+        return function(x) if x.dtype is DataType.FLOAT32 else x.kernel.apply(function.__name__, x)
+
+    return choose
+
+
+def _with_sign_of(x: Value, magnitude: Value) -> Value:
+    sign_bit = x.bitcast(DataType.UINT32) & 0x8000_0000
+    return (magnitude.bitcast(DataType.UINT32) | sign_bit).bitcast(DataType.FLOAT32)
+
+
+@_float32
+def exp(x: Value) -> Value:
+    """e^x = 2^n * e^r, with n the integer nearest to x / ln 2."""
+    x = clamp(x, -104.0, 89.0)  # Beyond these, the result is 0 or infinite already.
+    shifted = fma(1 / math.log(2), x, ROUNDER)
+    n = shifted - ROUNDER
+    r = fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x))
+    result = polynomial(r, (1.0, 1.0, *EXP))
+    # 2^n comes as two factors, so that results near overflow and subnormal ones are right too.
+    exponent = shifted.bitcast(DataType.INT32) - x.kernel.constant(ROUNDER, x.dtype).bitcast(DataType.INT32)
+    half = exponent >> 1
+    for part in (half, exponent - half):
+        result = result * ((part + 127) << 23).bitcast(DataType.FLOAT32)
+    return result
+
+
+@_float32
+def log(x: Value) -> Value:
+    """ln x = n ln 2 + ln(1 + f), with 1 + f between the square roots of 1/2 and 2."""
+    subnormal = x < 2.0**-126
+    bits = subnormal.select(x * 2.0**24, x).bitcast(DataType.INT32)
+    exponent = (bits - x.kernel.constant(math.sqrt(0.5), x.dtype).bitcast(DataType.INT32)) >> 23
+    f = (bits - (exponent << 23)).bitcast(DataType.FLOAT32) - 1.0
+    n = exponent.cast(DataType.FLOAT32)
+    n = subnormal.select(n - 24.0, n)
+    result = fma(LN2_HIGH, n, fma(LN2_LOW, n, f * f * polynomial(f, LOG)) + f)
+    special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Value) -> Value:
+    """ln(1 + x). The factor x / (u - 1) undoes the rounding of u = 1 + x."""
+    u = x + 1.0
+    return (u.equals(1.0) | u.equals(math.inf)).select(x, log(u) * (x / (u - 1.0)))
+
+
+@_float32
+def expm1(x: Value) -> Value:
+    """e^x - 1, by a series where the subtraction would cancel."""
+    return (abs(x) < 0.7).select(fma(x * x, polynomial(x, EXPM1), x), exp(x) - 1.0)
+
+
+@_float32
+def tanh(x: Value) -> Value:
+    """An odd polynomial near 0, where 1 - 2 / (e^2x + 1) would cancel."""
+    size, square = abs(x), x * x
+    near = fma(size * square, polynomial(square, TANH), size)
+    far = 1.0 - 2.0 / (exp(size + size) + 1.0)
+    return _with_sign_of(x, (size < 0.625).select(near, far))
+
+
+@_float32
+def erf(x: Value) -> Value:
+    """An odd polynomial below 1, and 1 - e^p(x) from there to 4, where the result rounds to 1."""
+    size = clamp(abs(x), 0.0, 4.0)
+    near = fma(size, polynomial(x * x, ERF_NEAR), size)
+    far = 1.0 - exp(polynomial(size - 1.0, ERF_FAR))
+    return _with_sign_of(x, (size < 1.0).select(near, far))

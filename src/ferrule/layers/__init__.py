@@ -1,0 +1,28 @@
+"""The built-in layers. Each takes `name=`, and infers the size of its input."""
+
+from ferrule.layers.activation import Activation, ActivationType, Softmax, SoftmaxOperation
+from ferrule.layers.convolution import Convolution, ConvolutionType
+from ferrule.layers.dropout import Dropout
+from ferrule.layers.linear import FullyConnected
+from ferrule.layers.loss import Loss, LossReduction, LossType
+from ferrule.layers.normalization import BatchNormalization
+from ferrule.layers.pooling import Pooling, PoolingType
+from ferrule.layers.sequential import Sequential
+
+__all__ = [
+    "Activation",
+    "ActivationType",
+    "BatchNormalization",
+    "Convolution",
+    "ConvolutionType",
+    "Dropout",
+    "FullyConnected",
+    "Loss",
+    "LossReduction",
+    "LossType",
+    "Pooling",
+    "PoolingType",
+    "Sequential",
+    "Softmax",
+    "SoftmaxOperation",
+]

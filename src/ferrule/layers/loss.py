@@ -1,0 +1,228 @@
+"""Losses."""
+
+from collections.abc import Callable, Mapping
+from enum import auto
+from typing import Any, NamedTuple
+
+from ferrule.core.arguments import Choice, axis_of, integer, number
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import ArgumentError, DataTypeError
+from ferrule.graph.layer import Layer
+from ferrule.graph.operations import Context, operation
+from ferrule.graph.tensor import Tensor, apply, tensors
+from ferrule.ir import elementwise as each
+from ferrule.ir.checks import CheckRange
+from ferrule.ir.elementwise import cast, where
+from ferrule.ir.leaves import Iota, literal
+from ferrule.ir.normalization import LogSoftmax
+from ferrule.ir.reductions import total
+from ferrule.ir.value import Value
+from ferrule.ir.views import assume_shape, broadcast, reshape, squeeze
+from ferrule.layers.activation import soft_plus
+from ferrule.layers.sources import floats
+from ferrule.runtime.feeding import host_array
+
+
+class LossType(Choice):
+    """The formulas of `Loss`, which docs/layers.md lists."""
+
+    MEAN_ABSOLUTE_ERROR = auto()
+    MEAN_SQUARED_ERROR = auto()
+    SOFTMAX_CROSS_ENTROPY = auto()
+    SIGMOID_CROSS_ENTROPY = auto()
+    CATEGORICAL_CROSS_ENTROPY = auto()
+    HINGE = auto()
+    HUBER = auto()
+    COSINE_DISTANCE = auto()
+    LOG = auto()
+
+
+class LossReduction(Choice):
+    """What `Loss` does with its terms."""
+
+    MEAN = auto()
+    SUM = auto()
+    NONE = auto()
+
+
+CLASS_LOSSES = (LossType.SOFTMAX_CROSS_ENTROPY, LossType.CATEGORICAL_CROSS_ENTROPY)
+DEFAULTS = {"axis": -1, "class_weights": None, "ignore_index": None, "label_smoothing": 0, "epsilon": 1e-7, "delta": 1}
+USERS: Mapping[str, tuple[LossType, ...]] = {
+    "axis": (*CLASS_LOSSES, LossType.COSINE_DISTANCE),
+    "class_weights": CLASS_LOSSES,
+    "ignore_index": CLASS_LOSSES,
+    "label_smoothing": (*CLASS_LOSSES, LossType.SIGMOID_CROSS_ENTROPY),
+    "epsilon": (LossType.LOG,),
+    "delta": (LossType.HUBER,),
+}
+
+
+class Loss(Layer):
+    """How far a prediction is from its labels: `loss(prediction, labels, label_weights=None)`.
+
+    Labels have the prediction's shape. The two class losses also take class indices, shaped like the prediction
+    without `axis`. Each term is multiplied by `weight` and by `label_weights`, which broadcast to the labels.
+
+    `"mean"` divides by the number of terms; with class indices, as in PyTorch, by the sum of the
+    `class_weights` of those that are not `ignore_index`. A setting that the `type` does not use is an error.
+    """
+
+    def __init__(
+        self,
+        type: LossType | str,
+        *,
+        reduction: LossReduction | str = "mean",
+        axis: int = -1,
+        weight: float = 1,
+        class_weights: Any = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0,
+        epsilon: float = 1e-7,
+        delta: float = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if class_weights is not None:
+            class_weights = tuple(
+                number("a class weight", x, least=0) for x in host_array(class_weights).ravel().tolist()
+            )
+        self._settings = {
+            "type": LossType(type),
+            "reduction": LossReduction(reduction),
+            "axis": integer("axis", axis),
+            "weight": number("weight", weight),
+            "class_weights": class_weights,
+            "ignore_index": None if ignore_index is None else integer("ignore_index", ignore_index),
+            "label_smoothing": number("label_smoothing", label_smoothing, least=0, most=1),
+            "epsilon": number("epsilon", epsilon, least=0),
+            "delta": number("delta", delta, above=0),
+        }
+        for key, users in USERS.items():
+            if self._settings[key] != DEFAULTS[key] and type not in users:
+                raise ArgumentError(f"{key} has no effect on {type}. It is for {' and '.join(users)}.")
+
+    def forward(self, prediction: Tensor, labels: Tensor, label_weights: Tensor | None = None) -> Tensor:
+        settings = dict(self._settings)
+        class_weights = settings.pop("class_weights")
+        sources = tensors(prediction, labels, 1.0 if label_weights is None else label_weights)
+        if class_weights is not None:
+            sources += tensors(prediction, class_weights)[1:]
+        return apply("loss", *sources, **settings)
+
+
+class Settings(NamedTuple):
+    label_smoothing: float
+    epsilon: float
+    delta: float
+
+
+def sigmoid_cross_entropy(y: Value, t: Value) -> Value:
+    return soft_plus(y) - y * t
+
+
+def huber(difference: Value, delta: float) -> Value:
+    return where(abs(difference) <= delta, 0.5 * difference * difference, delta * (abs(difference) - 0.5 * delta))
+
+
+ELEMENTWISE: Mapping[str, Callable[[Value, Value, Settings], Value]] = {
+    "mean_absolute_error": lambda y, t, _: abs(y - t),
+    "mean_squared_error": lambda y, t, _: (y - t) ** 2,
+    "sigmoid_cross_entropy": lambda y, t, s: sigmoid_cross_entropy(
+        y, t * (1 - s.label_smoothing) + s.label_smoothing / 2
+    ),
+    "hinge": lambda y, t, _: each.relu(1 - (2 * t - 1) * y),
+    "huber": lambda y, t, s: huber(y - t, s.delta),
+    "log": lambda y, t, s: -t * each.log(y + s.epsilon) - (1 - t) * each.log(1 - y + s.epsilon),
+}
+
+
+@operation("loss")
+def _loss(
+    context: Context,
+    prediction: Value,
+    labels: Value,
+    label_weights: Value,
+    *class_weights: Value,
+    type: str,
+    reduction: str,
+    axis: int,
+    weight: float,
+    ignore_index: int | None,
+    **settings: float,
+) -> Value:
+    dtype, (y,) = floats(prediction)
+    weights = cast(label_weights, y.dtype) * weight
+    divisor: Value | None = None
+    if type in CLASS_LOSSES:
+        axis = axis_of(axis, y.ndim)
+        targets, divisor = _targets(y, labels, weights, class_weights, axis, ignore_index, settings["label_smoothing"])
+        # A class with no share adds 0, even if its logarithm is infinite.
+        absent = each.equal(targets, 0)
+        if type == LossType.SOFTMAX_CROSS_ENTROPY:
+            logarithms = LogSoftmax(axis)(y)
+        else:
+            logarithms = each.log(where(absent & each.equal(y, 0), 1, y))
+        terms = -squeeze(total(targets * where(absent & (logarithms < -1e38), 0, logarithms), [axis]), [axis])
+    else:
+        t = _like(y, labels, "")
+        if type == LossType.COSINE_DISTANCE:
+            axis = axis_of(axis, y.ndim)
+            terms = 1 - squeeze(total(y * t, [axis]), [axis])
+        else:
+            terms = ELEMENTWISE[type](y, t, Settings(**settings))
+        terms = terms * broadcast(weights, terms.shape)
+    if LossReduction(reduction) is LossReduction.NONE:
+        return cast(terms, dtype)
+    summed = reshape(total(terms, range(terms.ndim)), ())
+    return cast(summed if reduction == LossReduction.SUM else summed / (divisor or terms.size), dtype)
+
+
+def _like(y: Value, labels: Value, alternative: str) -> Value:
+    message = f"the labels have shape {labels.shape}, but must have the prediction's shape {y.shape}{alternative}."
+    return cast(assume_shape(labels, y.shape, message), y.dtype)
+
+
+def _targets(
+    y: Value,
+    labels: Value,
+    weights: Value,
+    class_weights: tuple[Value, ...],
+    axis: int,
+    ignored: int | None,
+    smoothing: float,
+) -> tuple[Value, Value | None]:
+    """The weighted share of each class, shaped like `y`; and the divisor of the mean, unless it counts the terms."""
+    classes = y.shape[axis]
+    along = tuple(classes if number == axis else 1 for number in range(y.ndim))
+    others = y.shape[:axis] + y.shape[axis + 1 :]
+    per_class = literal(1, y.dtype)
+    for given in class_weights:
+        message = f"there are {given.shape[0]} class weights, but the prediction {y.shape} has {classes} classes."
+        per_class = reshape(cast(assume_shape(given, (classes,), message), y.dtype), along)
+
+    if labels.ndim == y.ndim:
+        if ignored is not None:
+            raise ArgumentError("ignore_index needs class indices as labels, not probabilities.")
+        shares = _like(y, labels, f", or be class indices of shape {others}")
+        return _smoothed(shares, axis, smoothing) * per_class * broadcast(weights, y.shape), None
+
+    message = f"class indices must have shape {others} for a prediction of shape {y.shape}, but have {labels.shape}."
+    labels = assume_shape(labels, others, message)
+    if not labels.dtype.is_integer:
+        raise DataTypeError(
+            f"class indices must be integers, but are {labels.type}. Declare the input with dtype='int64'."
+        )
+    spread = tuple(1 if number == axis else extent for number, extent in enumerate(y.shape))
+    labels = cast(reshape(CheckRange("label", 0, classes, ignored)(labels), spread), DataType.INT64)
+    # Comparing, rather than indexing, cannot leave memory whatever a label is.
+    chosen = cast(each.equal(cast(labels, DataType.INT32), reshape(Iota(classes, DataType.INT32)(), along)), y.dtype)
+    counted = literal(1, y.dtype) if ignored is None else cast(each.not_equal(labels, ignored), y.dtype)
+    targets = _smoothed(chosen, axis, smoothing) * per_class * counted * reshape(broadcast(weights, others), spread)
+    if not class_weights and ignored is None:
+        return targets, None
+    divisors = chosen * per_class * counted if class_weights else counted
+    return targets, reshape(total(divisors, range(y.ndim)), ())
+
+
+def _smoothed(shares: Value, axis: int, smoothing: float) -> Value:
+    return shares * (1 - smoothing) + literal(smoothing, shares.dtype) / shares.shape[axis] if smoothing else shares

@@ -1,0 +1,1 @@
+"""Pure functions from IR to IR, and on to fused groups over planned memory. `pipeline` lists them."""

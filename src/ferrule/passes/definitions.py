@@ -1,0 +1,87 @@
+"""What each value with its own formula reads, and the layout that follows from that."""
+
+from dataclasses import dataclass
+
+from ferrule.core import dims
+from ferrule.core.errors import CompilerError
+from ferrule.ir.elements import Element, Inline, Read, Scheduled
+from ferrule.ir.function import Function
+from ferrule.ir.groups import index_symbols, slowest_first
+from ferrule.ir.layout import Layout
+from ferrule.ir.leaves import Constant, State
+from ferrule.ir.value import Value
+from ferrule.passes.formulas import Access, Writer, accesses_of, domain_of
+from ferrule.passes.placement import Placement
+from ferrule.passes.specialize import depends_on_sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A value to compute. `accesses` are in terms of `index_symbols` of its domain, largest tensor first.
+
+    It is `invariant` if it is the same in every run for as long as nobody else changes the state.
+    """
+
+    value: Value
+    accesses: tuple[Access, ...]
+    operands: tuple[Read, ...]
+    invariant: bool
+
+    @property
+    def sources(self) -> list[Value]:
+        return list(dict.fromkeys([use.tensor for use in self.accesses] + [use.tensor for use in self.operands]))
+
+
+def read_from(placement: Placement, access: Access) -> Read:
+    tensor = access.tensor
+    return Read(tensor.dtype, tensor, placement.layouts[tensor].offset(access.index, tensor.shape), access.guards)
+
+
+def define(function: Function, own: set[Value], placement: Placement, *, prepare: bool) -> list[Definition]:
+    """Define each value in `own`, and give a layout to those that `placement` has left open.
+
+    Such a value is laid out as the largest tensor that it reads is, so that one loop order suits both:
+    this is how a convolution's channels-last order spreads to the layers around it.
+    """
+    fixed = _unchanging(function, placement) if prepare else set()
+    reader = Writer(own, lambda access: read_from(placement, access))
+    definitions = []
+    for value in function.values:
+        if value not in own or not (value.operands or isinstance(value.op, Inline)):
+            continue
+        index = index_symbols(domain_of(value))
+        accesses = sorted(accesses_of(value, index, own), key=_importance, reverse=True)
+        order = slowest_first(read_from(placement, accesses[0]).offset if accesses else 0, index)
+        placement.layouts.setdefault(value, Layout(order))
+        operands = [
+            _plain_read(value, reader.use(Access(operand, index_symbols(operand.shape), ())))
+            for operand in value.operands
+            if isinstance(value.op, Scheduled)
+        ]
+        definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed))
+    return definitions
+
+
+def _importance(access: Access) -> tuple[int, bool]:
+    return dims.bound(access.tensor.size), bool(access.tensor.operands)
+
+
+def _plain_read(value: Value, element: Element) -> Read:
+    if not isinstance(element, Read) or element.guards:
+        raise CompilerError(f"an operand of {value} is not a view of a placed value")
+    return element
+
+
+def _unchanging(function: Function, placement: Placement) -> set[Value]:
+    """The values that depend on no input, no named axis, and no state that the function changes."""
+    fixed: set[Value] = set()
+    for value in function.values:
+        if value.operands:
+            settled = fixed.issuperset(value.operands) and value not in placement.homes
+        elif isinstance(value.op, State):
+            settled = value.op.index not in function.updates
+        else:
+            settled = isinstance(value.op, Constant | Inline)
+        if settled and not depends_on_sizes(value.op):
+            fixed.add(value)
+    return fixed

@@ -1,0 +1,69 @@
+"""Giving every tensor that a group reads or writes its buffer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ferrule.ir.groups import Group
+from ferrule.ir.leaves import Constant, Input, State
+from ferrule.ir.value import Value
+from ferrule.passes.arena import Lifetime, plan_arena
+from ferrule.passes.placement import Placement
+from ferrule.target.backend import Compiler
+from ferrule.target.program import ALIGNMENT, Buffer, Slot, Space, aligned
+
+
+@dataclass(frozen=True)
+class Memory:
+    buffers: dict[Value, Buffer]
+    workspaces: dict[Group, Buffer]
+    arena_bytes: int
+    prepared_bytes: int
+    constants: bytes
+
+
+def assign_memory(
+    prepare: Sequence[Group], step: Sequence[Group], placement: Placement, compiler: Compiler, *, reuse: bool
+) -> Memory:
+    groups = [*prepare, *step]
+    buffers: dict[Value, Buffer] = {}
+    lifetimes: dict[Value | Group, Lifetime] = {}
+    kept = {source for group in step for source in group.sources}
+    constants = bytearray()
+    prepared_bytes = 0
+
+    for position, group in enumerate(groups):
+        if nbytes := compiler.workspace_bytes(group):
+            lifetimes[group] = Lifetime(nbytes, position, position)
+        for value in (*group.sources, *(store.tensor for store in group.stores)):
+            layout, home = placement.layouts[value], placement.homes.get(value)
+            nbytes = layout.nbytes(value.type)
+            if value in lifetimes:
+                lifetimes[value] = lifetimes[value]._replace(last=position)
+            elif value in buffers:
+                continue
+            elif home and home.kind == Space.STATUS:
+                buffers[value] = Buffer(Slot(Space.STATUS), home.index * ALIGNMENT, nbytes)
+            elif home:
+                buffers[value] = Buffer(Slot(Space(home.kind), home.index), 0, nbytes)
+            elif isinstance(value.op, Input | State):
+                space = Space.INPUT if isinstance(value.op, Input) else Space.STATE
+                buffers[value] = Buffer(Slot(space, value.op.index), 0, nbytes)
+            elif isinstance(value.op, Constant):
+                buffers[value] = Buffer(Slot(Space.CONSTANT), len(constants), nbytes)
+                constants += layout.pack(value.op.array).tobytes().ljust(aligned(nbytes), b"\0")
+            elif position < len(prepare) and value in kept:
+                buffers[value] = Buffer(Slot(Space.PREPARED), prepared_bytes, nbytes)
+                prepared_bytes += aligned(nbytes)
+            else:
+                lifetimes[value] = Lifetime(nbytes, position, position)
+
+    reuse = reuse and sum(lifetime.nbytes for lifetime in lifetimes.values()) > compiler.grid.spare_bytes
+    offsets, arena_bytes = plan_arena(list(lifetimes.values()), reuse=reuse)
+    workspaces: dict[Group, Buffer] = {}
+    for (owner, lifetime), offset in zip(lifetimes.items(), offsets, strict=True):
+        buffer = Buffer(Slot(Space.ARENA), offset, lifetime.nbytes)
+        if isinstance(owner, Group):
+            workspaces[owner] = buffer
+        else:
+            buffers[owner] = buffer
+    return Memory(buffers, workspaces, arena_bytes, prepared_bytes, bytes(constants))

@@ -1,0 +1,67 @@
+"""The passes, in the order in which they run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from ferrule.core.settings import Optimization
+from ferrule.ir.function import Function
+from ferrule.ir.groups import Group
+from ferrule.ir.layout import Layout
+from ferrule.passes.commit import commit
+from ferrule.passes.definitions import define
+from ferrule.passes.fuse import fuse
+from ferrule.passes.legalize import legalize
+from ferrule.passes.materialize import materialize
+from ferrule.passes.memory import Memory, assign_memory
+from ferrule.passes.order import order, wishes
+from ferrule.passes.placement import mark_results, place
+from ferrule.passes.simplify import simplify
+from ferrule.passes.specialize import Bucket, specialize
+from ferrule.passes.split import split_reductions
+from ferrule.passes.status import compute_status
+from ferrule.target.backend import Compiler
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A function as fused groups over planned memory: all that code generation needs."""
+
+    function: Function
+    prepare: list[Group]
+    step: list[Group]
+    state_layouts: tuple[Layout, ...]
+    memory: Memory
+
+
+def run_passes(
+    function: Function,
+    buckets: Mapping[str, Bucket],
+    compiler: Compiler,
+    disabled: frozenset[Optimization],
+    observe: Callable[[str, Function], None],
+) -> Schedule:
+    """Compile `function` for one bucket of sizes. `observe` sees the IR after each pass."""
+    rewrites: list[tuple[str, Callable[[Function], Function]]] = [
+        ("specialize", partial(specialize, buckets=buckets)),
+        ("status", compute_status),  # Before `simplify`, which drops the checks that this reads.
+        ("simplify", simplify),
+        ("legalize", partial(legalize, compiler=compiler)),
+        ("simplify", simplify),  # Decompositions bring new chances.
+        ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.
+        ("results", mark_results),  # Last, because a rewrite could merge two results.
+    ]
+    for name, rewrite in rewrites:
+        if name not in disabled:
+            function = rewrite(function)
+            observe(name, function)
+
+    fusing = Optimization.FUSE not in disabled
+    placement = place(function)
+    own = materialize(function, placement.layouts, fuse=fusing)
+    definitions = define(function, own, placement, prepare=Optimization.PREPARE not in disabled)
+    wished = wishes(definitions, placement)
+    prepare, step = fuse(order(definitions, wished), wished, own, placement, enabled=fusing)
+    step = commit(step, placement)
+    memory = assign_memory(prepare, step, placement, compiler, reuse=Optimization.REUSE not in disabled)
+    return Schedule(function, prepare, step, placement.state_layouts, memory)

@@ -1,0 +1,106 @@
+"""Layouts that are asked for: by back ends for their schedules, and by the caller for results."""
+
+from dataclasses import dataclass, field, replace
+
+from ferrule.core import dims
+from ferrule.core.dims import Shape
+from ferrule.ir.elements import Inline, Scheduled
+from ferrule.ir.function import Function
+from ferrule.ir.groups import index_symbols
+from ferrule.ir.layout import Layout, Place, Result
+from ferrule.ir.leaves import Constant, Input, State
+from ferrule.ir.value import Value
+from ferrule.ir.views import View
+from ferrule.target.program import Space
+
+
+@dataclass
+class Placement:
+    """The values that are in memory, with their layouts, and which of them are the function's results."""
+
+    layouts: dict[Value, Layout] = field(default_factory=dict)
+    homes: dict[Value, Result] = field(default_factory=dict)
+    state_layouts: tuple[Layout, ...] = ()
+
+
+def mark_results(function: Function) -> Function:
+    """Wrap each result in a value of its own, which can become a copy if the result needs one."""
+
+    def mark(space: Space, index: int, value: Value) -> Value:
+        return Value(Result(space, index), (value,), value.origin)
+
+    return replace(
+        function,
+        status=tuple(mark(Space.STATUS, *pair) for pair in enumerate(function.status)),
+        outputs=tuple(mark(Space.OUTPUT, *pair) for pair in enumerate(function.outputs)),
+        updates={index: mark(Space.STATE, index, value) for index, value in function.updates.items()},
+    )
+
+
+def place(function: Function) -> Placement:
+    """Meet each request, in order, by giving the layout to the value behind it, or else by a copy.
+
+    So a weight is stored just as its first product reads it, and a kernel writes just what the next needs.
+    """
+    placement = Placement()
+    layouts = placement.layouts
+    for value in function.values:
+        match value.op:
+            case Input() | Scheduled(takes_epilogue=False):
+                layouts[value] = Layout.row_major(value.ndim)
+            case Place(tile):
+                _request(value, Layout(tuple(range(value.ndim)), tile), placement)
+
+    states = {value.op.index: value for value in function.values if isinstance(value.op, State)}
+    chosen = {index: layouts[value] for index, value in states.items() if value in layouts}
+    placement.state_layouts = tuple(
+        chosen.get(index) or chosen.get(function.companions.get(index, index)) or Layout.row_major(len(state.shape))
+        for index, state in enumerate(function.states)
+    )
+    for value in function.values:
+        match value.op:
+            case State(index):
+                layouts[value] = placement.state_layouts[index]
+            case Constant():
+                layouts.setdefault(value, Layout.row_major(value.ndim))
+            case Result(kind, index):
+                layout = placement.state_layouts[index] if kind == Space.STATE else Layout.row_major(value.ndim)
+                placement.homes[_request(value, layout, placement)] = value.op
+    return placement
+
+
+def _request(value: Value, layout: Layout, placement: Placement) -> Value:
+    """Put the elements of `value` in memory as `layout` says, and return the value that holds them."""
+    index = index_symbols(value.shape)
+    base, at = value, index
+    while isinstance(base.op, View) and base not in placement.layouts and base.operands[0].size == base.size:
+        at = base.op.source(at, base.operands[0].type)
+        (base,) = base.operands
+    candidate = placement.layouts.get(base) or _pulled_back(layout, index, at)
+    fits = candidate.nbytes(base.type) == layout.nbytes(value.type)
+    if (
+        _may_hold(base, value, placement)
+        and fits
+        and candidate.offset(at, base.shape) == layout.offset(index, value.shape)
+    ):
+        placement.layouts[base] = candidate
+        return base
+    placement.layouts[value] = layout
+    return value
+
+
+def _pulled_back(layout: Layout, index: Shape, at: Shape) -> Layout:
+    """The layout for a tensor that is read at `at`, which may put its elements where `layout` wants them."""
+    ranks = {index[axis]: rank for rank, axis in enumerate(layout.order) if dims.as_symbol(index[axis])}
+    if not at or not all(coordinate == 0 or coordinate in ranks for coordinate in at):
+        return Layout.row_major(len(at))
+    return Layout(tuple(sorted(range(len(at)), key=lambda axis: ranks.get(at[axis], -1))), layout.tile)
+
+
+def _may_hold(base: Value, request: Value, placement: Placement) -> bool:
+    if isinstance(base.op, Inline) and not base.operands:
+        return False  # A number is better written into each kernel than read from memory.
+    if not isinstance(request.op, Result):
+        return True
+    is_library = isinstance(base.op, Scheduled) and not base.op.takes_epilogue
+    return bool(base.operands) and base not in placement.homes and not (is_library and request.op.kind == Space.STATE)

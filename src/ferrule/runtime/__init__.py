@@ -1,0 +1,1 @@
+"""Devices, arrays and storage; and turning an IR function into something to call."""

@@ -1,0 +1,110 @@
+"""Sharing memory with other array libraries through DLPack, for what NumPy cannot: GPUs and bfloat16."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.dtypes import DataType, HostArray
+from ferrule.core.errors import DataTypeError, DeviceError
+from ferrule.target.backend import Data, DeviceArray
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+ENCODINGS = {dtype: (TYPE_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType}
+DATA_TYPES = {encoding: dtype for dtype, encoding in ENCODINGS.items()}
+VERSIONED_HEADER = 32  # Bytes before the tensor in a DLManagedTensorVersioned.
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def _tensor_in(capsule: object) -> _Tensor:
+    name = _capsule_name(capsule)
+    return _Tensor.from_address(_capsule_pointer(capsule, name) + VERSIONED_HEADER * (name != b"dltensor"))
+
+
+class _Memory:
+    """Lets NumPy describe memory, as unsigned integers, and keep its `owner` alive."""
+
+    def __init__(
+        self, owner: object, address: int, shape: tuple[int, ...], width: int, strides: tuple[int, ...] | None
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": shape,
+            "typestr": np.dtype(f"u{width}").str,
+            "strides": strides and tuple(stride * width for stride in strides),
+        }
+
+
+def consume(source: Any, gpu: int | None, stream: int | None) -> Data:
+    """The memory of `source`, which is on the host or on `gpu`, ready to be read on `stream`."""
+    device_type, number = source.__dlpack_device__()
+    on_host = device_type in (CPU, CUDA_HOST)
+    if not on_host and (device_type not in (CUDA, CUDA_MANAGED) or number != gpu):
+        here = "the CPU" if gpu is None else f"GPU {gpu}"
+        raise DeviceError(f"the array is on another device than {here}. Move it there, or to the host.")
+    try:
+        capsule = source.__dlpack__() if on_host else source.__dlpack__(stream=stream)
+    except (BufferError, RuntimeError) as error:
+        raise DataTypeError(f"the array cannot be shared: {error}") from error
+    # The capsule is kept unconsumed, so that its own destructor gives the memory back.
+    tensor = _tensor_in(capsule)
+    dtype = DATA_TYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    if dtype is None:
+        raise DataTypeError(f"arrays of {getattr(source, 'dtype', 'this type')} are not supported.")
+    address, shape = (tensor.data or 0) + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
+    if 0 in shape:
+        return np.empty(shape, dtype.numpy)
+    if on_host:
+        return np.asarray(_Memory(capsule, address, shape, dtype.itemsize, strides or None)).view(dtype.numpy)
+    return DeviceArray(address, shape, dtype, number, capsule, None if _is_row_major(shape, strides) else strides)
+
+
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> bool:
+    expected = 1
+    for extent, stride in zip(reversed(shape), reversed(strides or ()), strict=False):
+        if extent != 1 and stride != expected:
+            return False
+        expected *= extent
+    return True
+
+
+def device_of(data: Data) -> tuple[int, int]:
+    return (CUDA, data.gpu) if isinstance(data, DeviceArray) else (CPU, 0)
+
+
+def produce(data: Data, max_version: tuple[int, int] | None, copy: bool | None = None) -> object:
+    """A capsule for `data`. NumPy makes it, with a native deleter, and then it is told the type and device."""
+    if isinstance(data, DeviceArray):
+        dtype = data.dtype
+        stand_in: HostArray = np.asarray(_Memory(data, data.address, data.shape, dtype.itemsize, None))
+    else:
+        dtype = DataType(data.dtype)
+        stand_in = data.view(f"u{dtype.itemsize}")
+    capsule = stand_in.__dlpack__(max_version=max_version, copy=copy)
+    tensor = _tensor_in(capsule)
+    tensor.code, tensor.bits = ENCODINGS[dtype]
+    tensor.device_type, tensor.device_id = device_of(data)
+    return capsule

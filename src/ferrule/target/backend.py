@@ -1,0 +1,130 @@
+"""The protocols between shared code and a back end. Shared code never asks for a back end's name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from ferrule.core.dtypes import DataType, HostArray
+from ferrule.ir.groups import Group
+from ferrule.ir.value import Value
+from ferrule.target.program import Buffer, Launch, Program, Slot
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceArray:
+    """An array in a GPU's memory, which stays valid while `owner` lives. `strides` count elements, and
+    are None for row-major order."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: DataType
+    gpu: int
+    owner: object
+    strides: tuple[int, ...] | None = None
+
+
+Data: TypeAlias = HostArray | DeviceArray
+Signature = tuple[tuple[int, ...], DataType]
+Rule = Callable[[Value], Value | None]
+"""Gives a replacement for a value, or None to leave it."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How a device likes its work divided."""
+
+    lanes: int
+    task_elements: int
+    """Elements of a simple kernel that make a task worth starting."""
+    tasks: int
+    """How many tasks keep the largest such device busy. It never depends on the number of threads."""
+    vectors: int
+    """How many vectors a task should have in flight to hide the latency of memory and arithmetic."""
+    strided_cost: float
+    """What a vector whose elements are not adjacent costs, in adjacent ones."""
+    narrow_indices: bool
+    """Whether 32-bit index arithmetic is faster than 64-bit."""
+    spare_bytes: int
+    """An arena up to this size reuses nothing, so that independent launches can overlap."""
+
+
+class Compiler(Protocol):
+    """The half of a back end that makes programs. It needs no device."""
+
+    @property
+    def identity(self) -> str:
+        """Names everything about the target that compiled code depends on."""
+
+    @property
+    def grid(self) -> Grid: ...
+
+    def legalize(self, value: Value) -> Value | None:
+        """A `Rule` that replaces the composites which this back end takes whole."""
+
+    def workspace_bytes(self, group: Group) -> int:
+        """Memory that the launch of `group` needs for itself while it runs."""
+
+    def generate(
+        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None
+    ) -> tuple[Launch, str | None]:
+        """The launch that computes `group`, and the source of its kernel unless it calls a library."""
+
+    def units(self, sources: Sequence[str]) -> list[str]:
+        """The kernels' `sources`, joined into the pieces in which they are best compiled and cached."""
+
+    def compile(self, unit: str) -> bytes: ...
+
+
+class Call(Protocol):
+    """A loaded program at one set of sizes."""
+
+    def prepare(self) -> None: ...
+
+    def run(self, inputs: Sequence[Data]) -> tuple[list[Data], int, int]:
+        """Run the step and wait. Returns new arrays with its outputs, and the two values of its status."""
+
+    def time(self, inputs: Sequence[Data], seconds: list[float]) -> tuple[list[Data], int, int]:
+        """`run`, adding the time of each launch to `seconds`."""
+
+
+class Loaded(Protocol):
+    """A program whose code is on the device."""
+
+    def bind(self, memory: Mapping[Slot, Data]) -> None:
+        """Say where the arena, the states and the prepared values are, from now on."""
+
+    def call(self, sizes: Mapping[str, int], inputs: Sequence[Signature], outputs: Sequence[Signature]) -> Call: ...
+
+
+class Backend(Protocol):
+    """The half of a back end that owns a device."""
+
+    @property
+    def name(self) -> str:
+        """The processor's model."""
+
+    @property
+    def gpu(self) -> int | None:
+        """The number of the GPU whose arrays this back end reads directly, if any."""
+
+    @property
+    def stream(self) -> int | None:
+        """The stream on which it reads them, as DLPack numbers it."""
+
+    @property
+    def compiler(self) -> Compiler: ...
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, shape: tuple[int, ...], dtype: DataType) -> Data:
+        """A row-major array with arbitrary contents."""
+
+    def upload(self, source: HostArray, destination: Any) -> None:
+        """Copy an array with any strides into one from `allocate` of the same shape and type."""
+
+    def download(self, source: Any) -> HostArray:
+        """The contents of an array from `allocate`, which may share its memory."""
+
+    def load(self, program: Program, threads: int) -> Loaded: ...
