@@ -1,0 +1,1 @@
+"""The table of cases: each module exports `CASES`, a list of `harness.Case`."""

@@ -1,0 +1,72 @@
+"""Fixtures: a private cache, and the devices and targets that tests run on."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ferrule as fr
+from ferrule.backends.cpu import targets
+
+pytest.register_assert_rewrite("guards", "harness")
+torch.set_num_threads(1)
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def _cpu_targets():
+    """Those that the host can run. Without AVX-512, LLVM splits that schedule's vectors into narrower ones."""
+    native, widest = targets.host_targets(), targets.TARGETS["avx512"]
+    if widest in native:
+        return native
+    return (
+        *native,
+        replace(widest, name="avx512-schedules", architecture=native[0].architecture, features=native[0].features),
+    )
+
+
+CPU_TARGETS = _cpu_targets()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+
+
+def pytest_collection_modifyitems(items):
+    wanting = [item for item in items if item.get_closest_marker("gpu")]
+    try:
+        if wanting:
+            fr.Device("gpu")
+    except fr.DeviceError as error:
+        for item in wanting:
+            item.add_marker(pytest.mark.skip(reason=f"no GPU: {error}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRULE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The folder of a compile cache that only this test uses."""
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request):
+    """Each kind of device, the CPU with its best target."""
+    return request.param
+
+
+@pytest.fixture(params=[*(target.name for target in CPU_TARGETS), GPU])
+def target(request, monkeypatch):
+    """Like `device`, but "cpu" comes once for each target."""
+    if request.param == "gpu":
+        return "gpu"
+    monkeypatch.setattr(targets, "host_targets", lambda: CPU_TARGETS)
+    monkeypatch.setenv("FERRULE_CPU_TARGET", request.param)
+    return "cpu"
