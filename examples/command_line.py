@@ -1,0 +1,35 @@
+"""What the examples' command lines have in common."""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+import ferrule as fr
+
+
+class DataError(Exception):
+    """The data that the user named cannot be used."""
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
+    return int(text)
+
+
+def parser(description: str, *, epochs: int) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--device", default="cpu", help="cpu, gpu, gpu:N or any (default: %(default)s)")
+    options.add_argument("--epochs", type=positive, default=epochs, help="passes over the data (default: %(default)s)")
+    options.add_argument("--seed", type=int, default=0, help="decides weights and data order (default: %(default)s)")
+    return options
+
+
+def run(main: Callable[[], None]) -> None:
+    """Call `main`, and end with one line rather than a traceback if the user made a mistake."""
+    try:
+        main()
+    except (fr.FerruleError, DataError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
