@@ -9,7 +9,8 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import HostArray
-from ferrule.ir.value import TensorType
+from ferrule.ir.elements import Element, Inline, Reader
+from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import Identity, concrete, inverse
 
 
@@ -71,6 +72,26 @@ class Place(Identity):
     """
 
     tile: int | None = None
+
+
+@dataclass(frozen=True)
+class Keep(Inline):
+    """The operand, computed once instead of in each formula that uses it, in whichever layout suits it.
+
+    Its gradient is kept too.
+    """
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def element(self, y: Value, index: Shape, read: Reader) -> Element:
+        return read(y.operands[0], index)
+
+    def reference(self, x: HostArray) -> HostArray:
+        return x
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
+        return (self(dy),)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ferrule.core import dims
 from ferrule.ir.elements import Inline, Scheduled
 from ferrule.ir.function import Function
+from ferrule.ir.layout import Keep
 from ferrule.ir.reductions import UnrolledReduce
 from ferrule.ir.value import Value
 
@@ -35,7 +36,10 @@ class Formula:
 
 def materialize(function: Function, placed: Iterable[Value], *, fuse: bool) -> set[Value]:
     """The values with their own formulas: those already `placed`, and more. Without `fuse`, all that compute."""
-    own = {*placed, *(value for value in function.values if not isinstance(value.op, Inline))}
+    own = {
+        *placed,
+        *(value for value in function.values if isinstance(value.op, Keep) or not isinstance(value.op, Inline)),
+    }
     consumers = Counter(operand for value in function.values for operand in set(value.operands))
     uses, repeated = _count_uses(function, own)
     formulas: dict[Value, Formula] = {}
