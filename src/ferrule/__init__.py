@@ -34,6 +34,7 @@ from ferrule.graph.graph import Graph
 from ferrule.graph.history import History
 from ferrule.graph.inference import InferenceGraph
 from ferrule.graph.initializers import Initializer
+from ferrule.graph.joining import concatenate, stack
 from ferrule.graph.layer import Layer
 from ferrule.graph.optimizer import Optimizer
 from ferrule.graph.parameters import Parameter, Parameters
@@ -70,6 +71,7 @@ __all__ = [
     "Tensor",
     "TrainingGraph",
     "UnknownNameError",
+    "concatenate",
     "cos",
     "erf",
     "exp",
@@ -85,6 +87,7 @@ __all__ = [
     "sign",
     "sin",
     "sqrt",
+    "stack",
     "tanh",
     "where",
 ]

@@ -90,11 +90,36 @@ class Normalize(Composite):
     def gradient(self, dy: Value, y: Value, x: Value, gain: Value, bias: Value) -> tuple[Value | None, ...]:
         centre, variance = moments(x, self.axes)
         centred, inverse = x - centre, _inverse_deviation(variance, self.epsilon)
-        # A gain that is the same along `axes` moves outside the sums, which then give its gradient too.
-        uniform = all(gain.shape[axis] == bias.shape[axis] == 1 for axis in self.axes)
-        incoming, scale = (dy, gain * inverse) if uniform else (dy * gain, inverse)
-        plain, weighted = total(incoming, self.axes), total(incoming * centred, self.axes)
+        # The gain moves outside the sums along which it is the same, and those then give its gradient too.
+        uniform = [axis for axis in self.axes if gain.shape[axis] == bias.shape[axis] == 1]
+        dbias, products = total(dy, uniform), total(dy * centred, uniform)
         n = count(x, self.axes)
+        if len(uniform) == len(self.axes):
+            incoming, scale, plain, weighted = dy, gain * inverse, dbias, products
+        else:
+            incoming, scale = dy * gain, inverse
+            plain, weighted = total(dbias * gain, self.axes), total(products * gain, self.axes)
         dx = scale * each.fma(centred, -(weighted * inverse * inverse / n), incoming - plain / n)
-        dgain, dbias = (weighted * inverse, plain) if uniform else (dy * centred * inverse, dy)
-        return dx, sum_to(dgain, gain.shape), sum_to(dbias, bias.shape)
+        return dx, sum_to(products * inverse, gain.shape), sum_to(dbias, bias.shape)
+
+
+@dataclass(frozen=True)
+class RMSNormalize(Composite):
+    """gain * x / sqrt(mean(x^2) + epsilon) along `axes`. `gain` has the rank of `x` and broadcasts to it."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def infer(self, x: TensorType, gain: TensorType) -> TensorType:
+        return x
+
+    def decompose(self, x: Value, gain: Value) -> Value:
+        return x * self._inverse(x) * gain
+
+    def gradient(self, dy: Value, y: Value, x: Value, gain: Value) -> tuple[Value | None, ...]:
+        inverse, incoming = self._inverse(x), dy * gain
+        dx = inverse * each.fma(x, -(mean(incoming * x, self.axes) * inverse * inverse), incoming)
+        return dx, sum_to(dy * x * inverse, gain.shape)
+
+    def _inverse(self, x: Value) -> Value:
+        return _inverse_deviation(mean(x * x, self.axes), self.epsilon)

@@ -5,7 +5,13 @@ from ferrule.layers.convolution import Convolution, ConvolutionType
 from ferrule.layers.dropout import Dropout
 from ferrule.layers.linear import FullyConnected
 from ferrule.layers.loss import Loss, LossReduction, LossType
-from ferrule.layers.normalization import BatchNormalization
+from ferrule.layers.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    InstanceNormalization,
+    LayerNormalization,
+    RMSNormalization,
+)
 from ferrule.layers.pooling import Pooling, PoolingType
 from ferrule.layers.sequential import Sequential
 
@@ -17,11 +23,15 @@ __all__ = [
     "ConvolutionType",
     "Dropout",
     "FullyConnected",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "LayerNormalization",
     "Loss",
     "LossReduction",
     "LossType",
     "Pooling",
     "PoolingType",
+    "RMSNormalization",
     "Sequential",
     "Softmax",
     "SoftmaxOperation",

@@ -1,0 +1,92 @@
+"""Joining tensors along an axis, and the paddings that join a tensor to its own reflections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
+
+import numpy as np
+
+from ferrule.core.dims import Dim, Shape
+from ferrule.core.dtypes import HostArray, promote
+from ferrule.ir.composite import Composite
+from ferrule.ir.elementwise import cast
+from ferrule.ir.layout import Keep
+from ferrule.ir.value import Requirement, TensorType, Value
+from ferrule.ir.views import Overlay, Slice, assume_shape, full, require
+
+MOST_JOINED = 8  # Each element of a result tests every operand, so more than these are joined in stages.
+
+
+def with_length(shape: Shape, axis: int, length: Dim) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def section(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
+    """`length` positions along `axis`, all of which exist, from `start` on."""
+    steps = tuple(step if number == axis else 1 for number in range(x.ndim))
+    return Slice(with_length((0,) * x.ndim, axis, start), steps, with_length(x.shape, axis, length))(x)
+
+
+def sections(x: Value, axis: int, lengths: Sequence[Dim]) -> tuple[Value, ...]:
+    """`x` cut along `axis` into pieces of `lengths`."""
+    starts = accumulate(lengths, initial=0)
+    return tuple(section(x, axis, start, length) for start, length in zip(starts, lengths, strict=False))
+
+
+@dataclass(frozen=True)
+class Concatenate(Composite):
+    """The operands one after another along `axis`. They have one type, and agree on every other axis."""
+
+    axis: int
+
+    def infer(self, *parts: TensorType) -> TensorType:
+        length = sum(part.shape[self.axis] for part in parts)
+        return replace(parts[0], shape=with_length(parts[0].shape, self.axis, length))
+
+    def reference(self, *parts: HostArray) -> HostArray:
+        return np.concatenate(parts, self.axis)
+
+    def decompose(self, *parts: Value) -> Value:
+        if len(parts) > MOST_JOINED:
+            return self(*(Keep()(self(*parts[at : at + MOST_JOINED])) for at in range(0, len(parts), MOST_JOINED)))
+        joined = self.infer(*(part.type for part in parts))
+        result = full(joined.shape, 0, joined.dtype)
+        start: Dim = 0
+        for part in parts:
+            result = Overlay(with_length((0,) * part.ndim, self.axis, start), (1,) * part.ndim)(result, part)
+            start += part.shape[self.axis]
+        return result
+
+    def gradient(self, dy: Value, y: Value, *parts: Value) -> tuple[Value | None, ...]:
+        return sections(dy, self.axis, [part.shape[self.axis] for part in parts])
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    """NumPy's `concatenate`. Where named axes leave open whether the shapes agree, each call checks it."""
+    dtype, first = reduce(promote, (part.dtype for part in parts)), parts[0].shape
+    operands = []
+    for part in parts:
+        message = f"cannot join shapes {first} and {part.shape} along axis {axis}. Make all other axes agree."
+        shape = with_length(first, axis, part.shape[axis]) if part.ndim == len(first) else first
+        operands.append(cast(assume_shape(part, shape, message), dtype))
+    return Concatenate(axis)(*operands) if len(operands) > 1 else operands[0]
+
+
+def mirror(x: Value, axis: int, before: int, after: int, *, repeat_edge: bool) -> Value:
+    """`x` between reflections of its two ends along `axis`."""
+    extent, skipped = x.shape[axis], 0 if repeat_edge else 1
+
+    def reflection(start: Dim, length: int) -> list[Value]:
+        # Read backwards, these few elements would cost every vector of the result, or of the gradient, a gather.
+        return (
+            [Keep()(section(Keep()(section(x, axis, start, length)), axis, length - 1, length, -1))] if length else []
+        )
+
+    if widest := max(before, after):
+        message = (
+            f"reflecting {widest} elements needs {widest + skipped} along axis {axis}, but the shape is {x.shape}. "
+            "Pad by less."
+        )
+        x = require(x, [Requirement(extent - skipped - widest, message)])
+    return concatenate([*reflection(skipped, before), x, *reflection(extent - skipped - after, after)], axis)
