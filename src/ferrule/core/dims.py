@@ -331,9 +331,16 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     """The value of `dim`, given the value of each of its symbols by name."""
-    value = substitute(dim, {symbol: sizes[symbol.name] for symbol in symbols_of(dim)})
-    assert isinstance(value, int)
-    return value
+    if isinstance(dim, int):
+        return dim
+
+    def value(atom: Atom) -> Any:
+        if isinstance(atom, Compound):
+            return FUNCTIONS[atom.function](*(evaluate(operand, sizes) for operand in atom.operands))
+        assert isinstance(atom, Symbol)
+        return sizes[atom.name]
+
+    return sum(math.prod(map(value, atoms), start=factor) for atoms, factor in dim.terms.items())
 
 
 def counter(name: str, extent: Dim) -> Dim:

@@ -1,8 +1,10 @@
 """Reverse-mode differentiation. Gradients are ordinary values, so they can be differentiated again."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ferrule.core.errors import CompilerError
+from ferrule.ir.parts import Part
 from ferrule.ir.value import Value, ancestry, originating
 from ferrule.ir.views import full
 
@@ -15,9 +17,14 @@ def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> lis
         if value.dtype.is_float and not affected.isdisjoint(value.operands):
             affected.add(value)
 
-    gradients = dict(seeds)
+    gradients: dict[Value, Any] = dict(seeds)
     for value in reversed(order):
         if value not in gradients or affected.isdisjoint(value.operands):
+            continue
+        if isinstance(value.op, Part):
+            of_results = gradients.setdefault(value.operands[0], {})
+            earlier = of_results.get(value.op.index)
+            of_results[value.op.index] = gradients[value] + earlier if earlier else gradients[value]
             continue
         with originating(value.origin):
             parts = value.op.gradient(gradients[value], value, *value.operands)

@@ -28,6 +28,12 @@ class Convolving(Composite):
     def requirements(self, *operands: TensorType) -> Iterable[Requirement]:
         return [slide.requirement() for slide in self.slides]
 
+    def is_depthwise(self, y: Value) -> bool:
+        """Whether each of several groups has one channel. That leaves no product worth a tile, and the
+        decomposition, which runs along the channels, is the better schedule."""
+        image = y if isinstance(self, ImageGradient) else y.operands[0]
+        return self.groups > 1 and image.shape[1] == self.groups
+
     @property
     def _ones(self) -> Shape:
         return (1,) * len(self.slides)

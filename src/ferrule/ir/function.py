@@ -16,6 +16,7 @@ from ferrule.ir.value import Requirement, TensorType, Value, ancestry
 class Function:
     """`updates` gives new values to states by number. `companions` maps a state to one of the same shape
     that it is always used with, as an optimizer's slot is with its parameter, and whose layout it shares.
+    The `steady` inputs of a loop's body are the same in every step.
 
     Passes add `status`: the number of the first check that failed, from 1, and the value that failed it.
     """
@@ -25,6 +26,7 @@ class Function:
     outputs: tuple[Value, ...]
     updates: Mapping[int, Value] = field(default_factory=dict)
     companions: Mapping[int, int] = field(default_factory=dict)
+    steady: frozenset[int] = frozenset()
     status: tuple[Value, ...] = ()
 
     @cached_property

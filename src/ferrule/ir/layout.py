@@ -35,7 +35,7 @@ class Layout:
 
     def nbytes(self, tensor: TensorType) -> int:
         """The memory that `tensor` needs at its largest."""
-        return dims.bound(dims.product(map(dims.bound, self.physical_shape(tensor.shape)))) * tensor.dtype.itemsize
+        return TensorType(self.physical_shape(tensor.shape), tensor.dtype).nbytes
 
     def offset(self, index: Shape, shape: Shape) -> Dim:
         """How many elements from the start the one at `index` lies."""

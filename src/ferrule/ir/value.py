@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ _serials = count()
 class TensorType:
     shape: Shape
     dtype: DataType
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it needs at its largest, in row-major order."""
+        return math.prod(map(dims.bound, self.shape)) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(repr, self.shape))}]"
@@ -128,3 +134,12 @@ def ancestry(results: Iterable[Value], known: Container[Value] = ()) -> list[Val
                 found.add(operand)
                 pending.append(operand)
     return sorted(found, key=attrgetter("serial"))
+
+
+def rebuild(results: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
+    """`results`, computed from the values of `replacements` in place of its keys."""
+    new = dict(replacements)
+    for value in ancestry(results, replacements):
+        operands = tuple(new[operand] for operand in value.operands)
+        new[value] = value if operands == value.operands else Value(value.op, operands, value.origin)
+    return [new[result] for result in results]

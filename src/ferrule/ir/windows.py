@@ -155,6 +155,13 @@ def padded(x: Value, slides: Slides, fill: Number = 0) -> Value:
     return pad(x, before, leading + tuple(slide.padded for slide in slides), fill)
 
 
+def unpadded(x: Value, slides: Slides) -> Value:
+    """The reverse of `padded`."""
+    leading = x.shape[: -len(slides)]
+    starts = (0,) * len(leading) + tuple(slide.before for slide in slides)
+    return Slice(starts, (1,) * x.ndim, leading + extents(slides))(x)
+
+
 def windows(x: Value, slides: Slides, fill: Number = 0) -> Value:
     """(..., *extents) as (..., *counts, *sizes), with `fill` for the taps on padding."""
     return Windows(slides)(padded(x, slides, fill))
@@ -162,6 +169,4 @@ def windows(x: Value, slides: Slides, fill: Number = 0) -> Value:
 
 def fold(x: Value, slides: Slides) -> Value:
     """(..., *counts, *sizes) summed back into (..., *extents)."""
-    leading = x.shape[: -2 * len(slides)]
-    starts = (0,) * len(leading) + tuple(slide.before for slide in slides)
-    return Slice(starts, (1,) * len(starts), leading + extents(slides))(Fold(slides)(x))
+    return unpadded(Fold(slides)(x), slides)

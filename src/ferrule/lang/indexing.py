@@ -103,6 +103,8 @@ class Indexer:
             return self.kernel.constant(False, DataType.BOOL)
         conditions = []
         for guard in remaining:
+            if self.lane not in dims.symbols_of(guard // self.kernel.lanes):
+                guard //= self.kernel.lanes  # It has the same sign, and shows that all lanes agree.
             narrow = max(map(abs, dims.interval_of(guard))) < 2**31 and self.lane in dims.symbols_of(guard)
             conditions.append(self.value(guard, DataType.INT32 if narrow else None) >= 0)
         return reduce(and_, sorted(conditions, key=_depth)) if conditions else None

@@ -8,7 +8,8 @@ from ferrule.ir.elements import Element, Inline, Read, Scheduled
 from ferrule.ir.function import Function
 from ferrule.ir.groups import index_symbols, slowest_first
 from ferrule.ir.layout import Layout
-from ferrule.ir.leaves import Constant, State
+from ferrule.ir.leaves import Constant, Input, State
+from ferrule.ir.parts import Bundle
 from ferrule.ir.value import Value
 from ferrule.passes.formulas import Access, Writer, accesses_of, domain_of
 from ferrule.passes.placement import Placement
@@ -76,12 +77,17 @@ def _unchanging(function: Function, placement: Placement) -> set[Value]:
     """The values that depend on no input, no named axis, and no state that the function changes."""
     fixed: set[Value] = set()
     for value in function.values:
-        if value.operands:
+        if isinstance(value.op, Bundle):
+            settled = False
+        elif value.operands:
             settled = fixed.issuperset(value.operands) and value not in placement.homes
         elif isinstance(value.op, State):
             settled = value.op.index not in function.updates
+        elif isinstance(value.op, Input):
+            settled = value.op.index in function.steady
         else:
             settled = isinstance(value.op, Constant | Inline)
-        if settled and not depends_on_sizes(value.op):
+        # A loop's body is prepared anew in each run, so it may count on the sizes.
+        if settled and (function.steady or not depends_on_sizes(value.op)):
             fixed.add(value)
     return fixed

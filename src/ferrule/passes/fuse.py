@@ -11,8 +11,9 @@ from itertools import count
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape
-from ferrule.ir.elements import Element, Scheduled, cost_of
-from ferrule.ir.groups import Group, Store
+from ferrule.ir.elements import Element, Scheduled, Supplied, cost_of
+from ferrule.ir.groups import Group, Store, index_symbols
+from ferrule.ir.parts import Part
 from ferrule.ir.reductions import Reduce
 from ferrule.ir.value import Value
 from ferrule.passes.alignment import align, divided_symbols, visiting_order
@@ -54,6 +55,11 @@ class Cluster:
             if self._fits(definition.value, index, per_total):
                 return self._add(definition.value, index, per_total)
         return False
+
+    def add_part(self, part: Value) -> None:
+        """Record a result of the bundle that this cluster computes."""
+        index = index_symbols(part.shape)
+        self.group.stores.append(Store(part, self._placement.layouts[part], index, Supplied(part.dtype), False))
 
     def _alignments(self, definition: Definition) -> Iterator[tuple[Shape, bool]]:
         """Indices in the domain of `definition`, in this group's symbols, that cover it exactly once."""
@@ -131,6 +137,10 @@ def fuse(
 
     for definition in definitions:
         value = definition.value
+        if isinstance(value.op, Part):
+            homes[value] = homes[value.operands[0]]
+            homes[value].add_part(value)
+            continue
         wishes = wished.get(value, [])
         before = dict.fromkeys(homes[x] for x in (*definition.sources, *wishes) if x in homes)
         # Siblings gain by reading their largest tensor once; small values, by saving a launch.

@@ -2,7 +2,9 @@
 
 from ferrule.ir.composite import Composite
 from ferrule.ir.function import Function
+from ferrule.ir.layout import Place
 from ferrule.ir.reductions import Reduce
+from ferrule.ir.scan import Scan
 from ferrule.ir.value import Value
 from ferrule.ir.views import full
 from ferrule.passes.rewrite import rewrite
@@ -11,20 +13,28 @@ from ferrule.target.backend import Compiler
 
 
 def legalize(function: Function, compiler: Compiler) -> Function:
-    """Offer each composite to the back end, and decompose those that it leaves."""
+    """Offer each value to the back end, and decompose the composites that it leaves."""
 
-    def lower_composite(value: Value) -> Value | None:
-        if not isinstance(value.op, Composite):
-            return None
-        taken = compiler.legalize(value) if all(operand.size != 0 for operand in value.operands) else None
-        return taken or value.op.decompose(*value.operands)
+    def offer(value: Value) -> Value | None:
+        return compiler.legalize(value) if all(operand.size != 0 for operand in value.operands) else None
 
-    return rewrite(function, [drop_empty, lower_composite])
+    return rewrite(function, [drop_empty, offer, decompose, place_operands])
+
+
+def decompose(value: Value) -> Value | None:
+    return value.op.decompose(*value.operands) if isinstance(value.op, Composite) else None
+
+
+def place_operands(value: Value) -> Value | None:
+    """A scan's body takes its inputs in row-major order, as every function does."""
+    if isinstance(value.op, Scan) and not all(operand.op == Place() for operand in value.operands):
+        return value.op(*(x if x.op == Place() else Place()(x) for x in value.operands))
+    return None
 
 
 def drop_empty(value: Value) -> Value | None:
     """A tensor without elements needs no kernel, and a reduction of one is its identity."""
-    if value.size == 0 and uniform_number(value) is None:
+    if value.size == 0 and uniform_number(value) is None and not isinstance(value.op, Place):
         return full(value.shape, 0, value.dtype)
     if isinstance(value.op, Reduce) and value.operands[0].size == 0:
         return full(value.shape, value.op.identity(value.dtype), value.dtype)

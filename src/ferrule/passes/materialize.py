@@ -14,6 +14,7 @@ from ferrule.ir.function import Function
 from ferrule.ir.layout import Keep
 from ferrule.ir.reductions import UnrolledReduce
 from ferrule.ir.value import Value
+from ferrule.ir.views import Overlay
 
 # LLVM's code generation takes time that is quadratic in the length of a basic block.
 LARGEST_FORMULA = 250
@@ -74,8 +75,10 @@ def materialize(function: Function, placed: Iterable[Value], *, fuse: bool) -> s
     for value in function.values:
         if not isinstance(value.op, Inline):
             continue
+        # An overlay's formula is evaluated all over its background, however little of that it covers.
+        sparse = isinstance(value.op, Overlay) and dims.bound(value.size) >= 2 * dims.bound(value.operands[1].size)
         for _ in value.operands:
-            if measure(value).cost > LARGEST_FORMULA:
+            if measure(value).cost > (CHEAP if sparse else LARGEST_FORMULA):
                 shorten(value)
         formula = formulas[value] = measure(value)
         if formula.depth > DEEPEST_FORMULA or (

@@ -1,6 +1,6 @@
 """Giving every tensor that a group reads or writes its buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ferrule.ir.groups import Group
@@ -8,7 +8,6 @@ from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.value import Value
 from ferrule.passes.arena import Lifetime, plan_arena
 from ferrule.passes.placement import Placement
-from ferrule.target.backend import Compiler
 from ferrule.target.program import ALIGNMENT, Buffer, Slot, Space, aligned
 
 
@@ -22,8 +21,14 @@ class Memory:
 
 
 def assign_memory(
-    prepare: Sequence[Group], step: Sequence[Group], placement: Placement, compiler: Compiler, *, reuse: bool
+    prepare: Sequence[Group],
+    step: Sequence[Group],
+    placement: Placement,
+    workspace_bytes: Callable[[Group], int],
+    *,
+    spare_bytes: float,
 ) -> Memory:
+    """An arena that stays within `spare_bytes` without reusing memory does not reuse any."""
     groups = [*prepare, *step]
     buffers: dict[Value, Buffer] = {}
     lifetimes: dict[Value | Group, Lifetime] = {}
@@ -32,7 +37,7 @@ def assign_memory(
     prepared_bytes = 0
 
     for position, group in enumerate(groups):
-        if nbytes := compiler.workspace_bytes(group):
+        if nbytes := workspace_bytes(group):
             lifetimes[group] = Lifetime(nbytes, position, position)
         for value in (*group.sources, *(store.tensor for store in group.stores)):
             layout, home = placement.layouts[value], placement.homes.get(value)
@@ -57,7 +62,7 @@ def assign_memory(
             else:
                 lifetimes[value] = Lifetime(nbytes, position, position)
 
-    reuse = reuse and sum(lifetime.nbytes for lifetime in lifetimes.values()) > compiler.grid.spare_bytes
+    reuse = sum(lifetime.nbytes for lifetime in lifetimes.values()) > spare_bytes
     offsets, arena_bytes = plan_arena(list(lifetimes.values()), reuse=reuse)
     workspaces: dict[Group, Buffer] = {}
     for (owner, lifetime), offset in zip(lifetimes.items(), offsets, strict=True):

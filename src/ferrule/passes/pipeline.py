@@ -1,5 +1,6 @@
 """The passes, in the order in which they run."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,10 +9,12 @@ from ferrule.core.settings import Optimization
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.layout import Layout
+from ferrule.ir.scan import Scan
 from ferrule.passes.commit import commit
 from ferrule.passes.definitions import define
 from ferrule.passes.fuse import fuse
 from ferrule.passes.legalize import legalize
+from ferrule.passes.loops import Loop
 from ferrule.passes.materialize import materialize
 from ferrule.passes.memory import Memory, assign_memory
 from ferrule.passes.order import order, wishes
@@ -32,6 +35,8 @@ class Schedule:
     step: list[Group]
     state_layouts: tuple[Layout, ...]
     memory: Memory
+    bodies: dict[Group, "Schedule"]
+    """For each group that is a scan, the schedule of its body."""
 
 
 def run_passes(
@@ -63,5 +68,13 @@ def run_passes(
     wished = wishes(definitions, placement)
     prepare, step = fuse(order(definitions, wished), wished, own, placement, enabled=fusing)
     step = commit(step, placement)
-    memory = assign_memory(prepare, step, placement, compiler, reuse=Optimization.REUSE not in disabled)
-    return Schedule(function, prepare, step, placement.state_layouts, memory)
+
+    scans = [group for group in step if group.scheduled and isinstance(group.scheduled.op, Scan)]
+    bodies = {group: run_passes(Loop(group).body(), buckets, compiler, disabled, observe) for group in scans}
+
+    def workspace_bytes(group: Group) -> int:
+        return Loop(group).workspace_bytes(bodies[group].memory) if group in bodies else compiler.workspace_bytes(group)
+
+    spare_bytes = math.inf if Optimization.REUSE in disabled else compiler.grid.spare_bytes
+    memory = assign_memory(prepare, step, placement, workspace_bytes, spare_bytes=spare_bytes)
+    return Schedule(function, prepare, step, placement.state_layouts, memory, bodies)

@@ -1,17 +1,20 @@
 """From an IR function to a program, by way of the disk cache."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ferrule.core.settings import Debug, Optimization, Settings
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
-from ferrule.passes.pipeline import run_passes
+from ferrule.passes.loops import Loop
+from ferrule.passes.memory import Memory
+from ferrule.passes.pipeline import Schedule, run_passes
 from ferrule.passes.specialize import Bucket
 from ferrule.runtime import debug
 from ferrule.runtime.cache import DiskCache, key_of, source_digest
 from ferrule.target.backend import Compiler
-from ferrule.target.program import Launch, Program
+from ferrule.target.encoding import decode, encode
+from ferrule.target.program import Launch, Program, Repeat
 
 
 def compile_function(
@@ -21,14 +24,14 @@ def compile_function(
     cache = DiskCache(settings.cache_directory if settings.enables(Optimization.CACHE) else None)
     key = key_of(str(function), sorted(buckets.items()), compiler.identity, sorted(settings.disabled), source_digest())
     if settings.debug < Debug.PASSES and (parts := cache.get(key)):
-        return Program.from_parts(parts)
+        return decode(parts)
     start = time.perf_counter()
     program = _compile(function, buckets, compiler, settings, cache)
     if settings.debug:
         debug.show(
             "compiled", f"{len(program.launches)} launches for {dict(buckets)} in {time.perf_counter() - start:.2f} s"
         )
-    cache.put(key, program.to_parts())
+    cache.put(key, encode(program))
     return program
 
 
@@ -43,16 +46,7 @@ def _compile(
     schedule = run_passes(function, buckets, compiler, settings.disabled, observe)
     if settings.debug >= Debug.PASSES:
         debug.show_groups(schedule)
-    memory = schedule.memory
-    sources: dict[str, str] = {}
-
-    def generate(group: Group) -> Launch:
-        launch, source = compiler.generate(group, memory.buffers, memory.workspaces.get(group))
-        if source is not None and launch.routine not in sources:
-            sources[launch.routine] = source
-            if settings.debug >= Debug.SOURCE:
-                debug.show(f"kernel {launch.routine} for {launch.label}", source)
-        return launch
+    generator = _Generator(compiler, settings)
 
     def build(unit: str) -> bytes:
         key = key_of(unit, compiler.identity)
@@ -62,8 +56,44 @@ def _compile(
             cache.put(key, parts)
         return parts[0]
 
-    prepare, step = tuple(map(generate, schedule.prepare)), tuple(map(generate, schedule.step))
-    code = tuple(map(build, compiler.units(list(sources.values()))))
+    memory = schedule.memory
     return Program(
-        prepare, step, schedule.state_layouts, memory.arena_bytes, memory.prepared_bytes, memory.constants, code
+        prepare=tuple(generator.work(schedule.prepare, schedule)),
+        step=tuple(generator.work(schedule.step, schedule)),
+        state_layouts=schedule.state_layouts,
+        input_bytes=tuple(tensor.nbytes for tensor in schedule.function.inputs),
+        output_bytes=tuple(output.type.nbytes for output in schedule.function.outputs),
+        arena_bytes=memory.arena_bytes,
+        prepared_bytes=memory.prepared_bytes,
+        constants=memory.constants,
+        code=tuple(map(build, compiler.units(list(generator.sources.values())))),
     )
+
+
+class _Generator:
+    """Turns groups into launches, and collects the `sources` of their kernels by name."""
+
+    def __init__(self, compiler: Compiler, settings: Settings) -> None:
+        self._compiler, self._settings = compiler, settings
+        self.sources: dict[str, str] = {}
+
+    def work(self, groups: Iterable[Group], schedule: Schedule) -> Iterator[Launch | Repeat]:
+        for group in groups:
+            if group not in schedule.bodies:
+                yield self._launch(group, schedule.memory)
+                continue
+            loop, body = Loop(group), schedule.bodies[group]
+            memory, tracks = loop.fit(body.memory, schedule.memory)
+            yield from (self._launch(inner, memory) for inner in body.prepare)
+            op, y = loop.scan
+            yield Repeat(
+                tuple(self._launch(inner, memory) for inner in body.step), tracks, op.length(y.operands), op.reverse
+            )
+
+    def _launch(self, group: Group, memory: Memory) -> Launch:
+        launch, source = self._compiler.generate(group, memory.buffers, memory.workspaces.get(group))
+        if source is not None and launch.routine not in self.sources:
+            self.sources[launch.routine] = source
+            if self._settings.debug >= Debug.SOURCE:
+                debug.show(f"kernel {launch.routine} for {launch.label}", source)
+        return launch

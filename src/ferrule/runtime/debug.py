@@ -17,7 +17,8 @@ def show_groups(schedule: Schedule) -> None:
     lines = []
     for stage, groups in (("prepare", schedule.prepare), ("step", schedule.step)):
         for group in groups:
-            kind = group.scheduled.op if group.scheduled else f"reduce {group.reduced}" if group.reduced else "map"
+            kind = f"reduce {group.reduced}" if group.reduced else "map"
+            kind = type(group.scheduled.op).__name__ if group.scheduled else kind
             lines.append(f"{stage}: {kind} over {group.shape}{' guarded' * bool(group.guard)}  # {group.label}")
             lines.append(f"    reads {' '.join(names.get(source, 'staged') for source in group.sources)}")
             for store in group.stores:
@@ -27,6 +28,8 @@ def show_groups(schedule: Schedule) -> None:
                     f"    writes {names.get(store.tensor, 'committed')} {store.tensor.type} {store.layout} at {where}"
                 )
     show(f"groups, in an arena of {schedule.memory.arena_bytes} bytes", "\n".join(lines))
+    for body in schedule.bodies.values():
+        show_groups(body)
 
 
 def show_times(launches: Sequence[Launch], seconds: Sequence[float], sizes: Mapping[str, int]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import DataTypeError, DeviceError
-from ferrule.target.backend import Data, DeviceArray
+from ferrule.target.backend import Data, DeviceArray, Lendable
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
@@ -99,6 +99,8 @@ def produce(data: Data, max_version: tuple[int, int] | None, copy: bool | None =
     """A capsule for `data`. NumPy makes it, with a native deleter, and then it is told the type and device."""
     if isinstance(data, DeviceArray):
         dtype = data.dtype
+        if isinstance(data.owner, Lendable):
+            data.owner.lend()
         stand_in: HostArray = np.asarray(_Memory(data, data.address, data.shape, dtype.itemsize, None))
     else:
         dtype = DataType(data.dtype)

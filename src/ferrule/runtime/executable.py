@@ -14,6 +14,7 @@ from ferrule.runtime.compiling import compile_function
 from ferrule.runtime.plan import Plan, Site
 from ferrule.runtime.storage import Storage, combine
 from ferrule.target.backend import Call, Data, Signature
+from ferrule.target.program import unroll
 
 MOST_PLANS = 16
 MOST_CALLS = 64
@@ -54,7 +55,7 @@ class Executable:
             if self._site.settings.debug:
                 seconds: list[float] = []
                 outputs, failed, witness = sized.call.time(inputs, seconds)
-                debug.show_times(sized.plan.program.step, seconds, sized.sizes)
+                debug.show_times(unroll(sized.plan.program.step, sized.sizes), seconds, sized.sizes)
             else:
                 outputs, failed, witness = sized.call.run(inputs)
         if failed:

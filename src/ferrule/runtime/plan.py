@@ -9,7 +9,7 @@ from ferrule.core.settings import Settings
 from ferrule.ir.value import TensorType
 from ferrule.runtime.storage import Guard, Replica, Storage
 from ferrule.target.backend import Backend, Call, Data, Signature
-from ferrule.target.program import Program, Slot, Space
+from ferrule.target.program import Program, Slot, Space, buffers_of
 
 
 class Site:
@@ -46,7 +46,7 @@ class Plan:
         self._prepared = site.backend.allocate((program.prepared_bytes,), DataType.UINT8)
         self._prepared_from: list[int] | None = None
         self._replicas: list[Replica] = []
-        read = {buffer.slot for launch in program.prepare for buffer in launch.buffers}
+        read = {buffer.slot for buffer in buffers_of(program.prepare)}
         self._watched = [storage for number, storage in enumerate(storages) if Slot(Space.STATE, number) in read]
 
     def _check_memory(self, result_bytes: int) -> None:

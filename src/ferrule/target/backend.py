@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.ir.groups import Group
@@ -12,7 +12,14 @@ from ferrule.ir.value import Value
 from ferrule.target.program import Buffer, Launch, Program, Slot
 
 
-@dataclass(frozen=True, slots=True)
+@runtime_checkable
+class Lendable(Protocol):
+    """An owner of memory that must be told before another library uses it."""
+
+    def lend(self) -> None: ...
+
+
+@dataclass(slots=True)
 class DeviceArray:
     """An array in a GPU's memory, which stays valid while `owner` lives. `strides` count elements, and
     are None for row-major order."""
@@ -61,7 +68,7 @@ class Compiler(Protocol):
     def grid(self) -> Grid: ...
 
     def legalize(self, value: Value) -> Value | None:
-        """A `Rule` that replaces the composites which this back end takes whole."""
+        """A `Rule` that replaces the composites which this back end takes whole, and tidies up after that."""
 
     def workspace_bytes(self, group: Group) -> int:
         """Memory that the launch of `group` needs for itself while it runs."""

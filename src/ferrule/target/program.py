@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ferrule.core import dims
@@ -33,6 +33,8 @@ class Space(StrEnum):
     CONSTANT = auto()
     STATUS = auto()
     """Two int64 values, `ALIGNMENT` bytes apart: the check that failed, or 0, and the value that failed it."""
+    TRACK = auto()
+    """No allocation: within a `Repeat`, whichever buffer its track of that number gives for the step."""
 
 
 class Slot(NamedTuple):
@@ -47,6 +49,9 @@ class Buffer:
     slot: Slot
     offset: int
     nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> Buffer:
+        return Buffer(self.slot, self.offset + offset, nbytes)
 
     def overlaps(self, other: Buffer) -> bool:
         ends = self.offset + self.nbytes, other.offset + other.nbytes
@@ -77,47 +82,78 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Track:
+    """A buffer for each step: those of `cycle` in turn, `stride` bytes further for each position in the
+    sequence. The `first` and `last` steps may have their own."""
+
+    cycle: tuple[Buffer, ...]
+    stride: Dim = 0
+    first: Buffer | None = None
+    last: Buffer | None = None
+
+    def buffers(self, positions: range, sizes: Mapping[str, int]) -> list[Buffer]:
+        stride, cycle = dims.evaluate(self.stride, sizes), self.cycle
+        usual = [cycle[step % len(cycle)].part(at * stride, cycle[0].nbytes) for step, at in enumerate(positions)]
+        usual[0] = self.first or usual[0]
+        usual[-1] = self.last or usual[-1]
+        return usual
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` for each of `count` positions, of which there is at least one; with `reverse`, from the last."""
+
+    body: tuple[Launch, ...]
+    tracks: tuple[Track, ...]
+    count: Dim
+    reverse: bool
+
+    def unrolled(self, sizes: Mapping[str, int]) -> Iterator[Launch]:
+        positions = range(dims.evaluate(self.count, sizes))[:: -1 if self.reverse else 1]
+        for here in zip(*(track.buffers(positions, sizes) for track in self.tracks), strict=True):
+            for launch in self.body:
+                buffers = (here[x.slot.number] if x.slot.space is Space.TRACK else x for x in launch.buffers)
+                yield replace(launch, buffers=tuple(buffers))
+
+
+def unroll(work: Iterable[Launch | Repeat], sizes: Mapping[str, int]) -> list[Launch]:
+    """The launches of `work` at `sizes`, one after another."""
+    return [launch for item in work for launch in (item.unrolled(sizes) if isinstance(item, Repeat) else [item])]
+
+
+def launches_of(work: Iterable[Launch | Repeat]) -> list[Launch]:
+    """The launches of `work`, those that repeat only once."""
+    return [launch for item in work for launch in (item.body if isinstance(item, Repeat) else [item])]
+
+
+def buffers_of(work: Iterable[Launch | Repeat]) -> Iterator[Buffer]:
+    """Buffers that between them name every allocation which `work` touches."""
+    for item in work:
+        for launch in launches_of([item]):
+            yield from (buffer for buffer in launch.buffers if buffer.slot.space is not Space.TRACK)
+        for track in item.tracks if isinstance(item, Repeat) else ():
+            yield from filter(None, (*track.cycle, track.first, track.last))
+
+
+@dataclass(frozen=True)
 class Program:
     """`prepare` runs when state that it reads has changed, and `step` on every call."""
 
-    prepare: tuple[Launch, ...]
-    step: tuple[Launch, ...]
+    prepare: tuple[Launch | Repeat, ...]
+    step: tuple[Launch | Repeat, ...]
     state_layouts: tuple[Layout, ...]
+    input_bytes: tuple[int, ...]
+    output_bytes: tuple[int, ...]
     arena_bytes: int
     prepared_bytes: int
     constants: bytes = field(repr=False)
     code: tuple[bytes, ...] = field(repr=False)
 
-    @property
-    def launches(self) -> tuple[Launch, ...]:
-        return self.prepare + self.step
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return launches_of(self.prepare + self.step)
 
-    def to_parts(self) -> list[bytes]:
-        """JSON, followed by the binary fields."""
-
-        def describe(launch: Launch) -> dict[str, Any]:
-            buffers = [[*buffer.slot, buffer.offset, buffer.nbytes] for buffer in launch.buffers]
-            sizes = [dims.to_json(size) for size in launch.sizes]
-            return vars(launch) | {"buffers": buffers, "sizes": sizes, "tasks": dims.to_json(launch.tasks)}
-
-        description = [
-            [describe(launch) for launch in self.prepare],
-            [describe(launch) for launch in self.step],
-            [asdict(layout) for layout in self.state_layouts],
-            self.arena_bytes,
-            self.prepared_bytes,
-        ]
-        return [json.dumps(description).encode(), self.constants, *self.code]
-
-    @staticmethod
-    def from_parts(parts: list[bytes]) -> Program:
-        def restore(launches: list[dict[str, Any]]) -> Iterator[Launch]:
-            for data in launches:
-                buffers = tuple(Buffer(Slot(Space(s), n), at, size) for s, n, at, size in data["buffers"])
-                sizes, tasks = tuple(map(dims.from_json, data["sizes"])), dims.from_json(data["tasks"])
-                yield replace(Launch(**data), buffers=buffers, sizes=sizes, tasks=tasks)
-
-        prepare, step, layouts, arena_bytes, prepared_bytes = json.loads(parts[0])
-        state_layouts = tuple(Layout(tuple(layout["order"]), layout["tile"]) for layout in layouts)
-        launches = tuple(restore(prepare)), tuple(restore(step))
-        return Program(*launches, state_layouts, arena_bytes, prepared_bytes, parts[1], tuple(parts[2:]))
+    @cached_property
+    def slots(self) -> list[Slot]:
+        """The allocations that it touches."""
+        return list(dict.fromkeys(buffer.slot for buffer in buffers_of(self.prepare + self.step)))

@@ -13,7 +13,7 @@ from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, Signature
-from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Launch, Program, Slot, Space, aligned
+from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Launch, Program, Slot, Space, aligned, unroll
 
 # A core does about 50 operations in a nanosecond.
 SHARED_LAUNCH = 150_000  # Work from which a launch gains from workers that are already spinning.
@@ -26,7 +26,7 @@ class LoadedProgram:
         self._engine = Engine(program.code, target)
         self.kernels = {name: self._engine.address(name) for name in {launch.routine for launch in program.launches}}
 
-        slots = dict.fromkeys(buffer.slot for launch in program.launches for buffer in launch.buffers)
+        slots = program.slots
         self.entries = {slot: number for number, slot in enumerate(slots, start=1)}
         """Entry 0 of the table stays 0, for sizes. The last one takes the addresses that no launch needs."""
         self.table = np.zeros(len(slots) + 2, np.uint64)
@@ -97,8 +97,9 @@ class ProgramCall:
         self, loaded: LoadedProgram, sizes: Mapping[str, int], inputs: int, outputs: Sequence[Signature]
     ) -> None:
         self._loaded, self._sizes = loaded, sizes
-        self._step = Script(loaded, loaded.program.step, sizes, _is_large(loaded.program.step))
-        self.prepare = Script(loaded, loaded.program.prepare, sizes, _is_large(loaded.program.prepare)).run
+        prepare, step = unroll(loaded.program.prepare, sizes), unroll(loaded.program.step, sizes)
+        self._step = Script(loaded, step, sizes, _is_large(step))
+        self.prepare = Script(loaded, prepare, sizes, _is_large(prepare)).run
         self._table, self._status = loaded.table.data, loaded.status.data
         self._inputs = [loaded.entry(Slot(Space.INPUT, number)) for number in range(inputs)]
         self._outputs = [
@@ -112,8 +113,9 @@ class ProgramCall:
         return outputs, self._status[0], self._status[ALIGNMENT // 8]
 
     def time(self, inputs: Sequence[Any], seconds: list[float]) -> tuple[list[Data], int, int]:
-        step = self._loaded.program.step
-        scripts = [Script(self._loaded, [launch], self._sizes, _is_large(step)) for launch in step]
+        step = unroll(self._loaded.program.step, self._sizes)
+        large = _is_large(step)
+        scripts = [Script(self._loaded, [launch], self._sizes, large) for launch in step]
         outputs = self._place(inputs)
         for script in scripts:
             start = time.perf_counter()

@@ -20,14 +20,14 @@ NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's
 
 
 def legalize(value: Value, target: Target) -> Value | None:
-    if not value.dtype.is_float:
+    if not (isinstance(value.op, MatMul | Convolving) and value.dtype.is_float):
         return None
-    first, second = value.operands[0], value.operands[-1]
+    first, second = value.operands
     match value.op:
         case MatMul():
             return _matmul(target, first, second)
-        case Convolving(groups=groups) if groups > 1 and groups in (value.shape[1], first.shape[1]):
-            return None  # Depthwise: nothing to contract, and its decomposition runs along the channels.
+        case Convolving() if value.op.is_depthwise(value):
+            return None
         case Convolution(slides, groups):
             return _convolution(target, first, second, slides, groups)
         case WeightGradient(slides, groups):

@@ -1,0 +1,57 @@
+"""The half of the CUDA back end that owns a GPU."""
+
+import math
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from ferrule.backends.cuda.compiler import CudaCompiler
+from ferrule.backends.cuda.context import Allocation, Context, checked
+from ferrule.backends.cuda.convolution import Cudnn
+from ferrule.backends.cuda.cublas import Cublas
+from ferrule.backends.cuda.launcher import LoadedProgram
+from ferrule.core.dtypes import DataType, HostArray
+from ferrule.target.backend import DeviceArray
+from ferrule.target.program import Program
+
+LIBRARIES: dict[str, type[Cublas | Cudnn]] = {"cublaslt": Cublas, "cudnn": Cudnn}
+
+
+class CudaBackend:
+    """Everything runs on one stream, in the order in which it was asked for."""
+
+    def __init__(self, gpu: int) -> None:
+        self.gpu, self.context = gpu, Context(gpu)
+        self.name, self.stream = self.context.name, int(self.context.stream)
+        self.compiler = CudaCompiler(self.context.architecture)
+        self._libraries: dict[str, Cublas | Cudnn] = {}
+
+    def library(self, name: str) -> Cublas | Cudnn:
+        """A library is loaded when a program first needs it."""
+        if name not in self._libraries:
+            self._libraries[name] = LIBRARIES[name](int(self.context.capture_stream))
+        return self._libraries[name]
+
+    def free_bytes(self) -> int:
+        return self.context.free_bytes()
+
+    def allocate(self, shape: tuple[int, ...], dtype: DataType) -> DeviceArray:
+        with self.context:
+            memory = Allocation(self.context, math.prod(shape) * dtype.itemsize)
+        return DeviceArray(memory.address, shape, dtype, self.gpu, memory)
+
+    def upload(self, source: HostArray, destination: DeviceArray) -> None:
+        dense = np.ascontiguousarray(source)
+        with self.context:
+            checked(cu.cuMemcpyHtoDAsync(destination.address, dense.ctypes.data, dense.nbytes, self.context.stream))
+            checked(cu.cuStreamSynchronize(self.context.stream))
+
+    def download(self, source: DeviceArray) -> HostArray:
+        array = np.empty(source.shape, source.dtype.numpy)
+        with self.context:
+            checked(cu.cuMemcpyDtoHAsync(array.ctypes.data, source.address, array.nbytes, self.context.stream))
+            checked(cu.cuStreamSynchronize(self.context.stream))
+        return array
+
+    def load(self, program: Program, threads: int) -> LoadedProgram:
+        return LoadedProgram(program, self)

@@ -1,0 +1,59 @@
+"""The half of the CUDA back end that makes programs, and needs no GPU."""
+
+from collections.abc import Mapping, Sequence
+
+from ferrule.backends.cuda import nvrtc
+from ferrule.backends.cuda.emitter import LANES, emit
+from ferrule.backends.cuda.legalize import legalize
+from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
+from ferrule.codegen.frame import Frame
+from ferrule.codegen.loops import trace_loops
+from ferrule.core import dims
+from ferrule.ir.groups import Group
+from ferrule.ir.value import Value
+from ferrule.target.backend import Grid
+from ferrule.target.program import Buffer, Launch
+
+
+class CudaCompiler:
+    """Compiles for one `architecture`, such as "sm_90"."""
+
+    grid = Grid(
+        lanes=LANES,
+        task_elements=128,
+        tasks=4096,
+        vectors=4,
+        strided_cost=LANES,
+        narrow_indices=True,
+        spare_bytes=96 * MEBIBYTE,
+    )
+
+    def __init__(self, architecture: str) -> None:
+        self.architecture = architecture
+        self.identity = f"{architecture}, NVRTC {nvrtc.compiler_version()}"
+
+    def legalize(self, value: Value) -> Value | None:
+        return legalize(value)
+
+    def workspace_bytes(self, group: Group) -> int:
+        y = group.scheduled
+        return y.op.workspace_bytes(y) if y and isinstance(y.op, LibraryCall) else 0
+
+    def generate(
+        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None
+    ) -> tuple[Launch, str | None]:
+        y = group.scheduled
+        if y and isinstance(y.op, LibraryCall) and workspace:
+            settings, sizes = y.op.arguments(y)
+            arguments = (*(buffers[read.tensor] for read in group.operands), buffers[y], workspace)
+            return Launch(
+                y.op.routine, group.label, arguments, 2, sizes, 1, dims.bound(y.op.work(y)), 0, settings
+            ), None
+        frame = Frame(group, buffers, self.grid)
+        return frame.finish(*trace_loops(frame), emit)
+
+    def units(self, sources: Sequence[str]) -> list[str]:
+        return ["\n".join(sources)] if sources else []  # Starting NVRTC takes as long as several kernels do.
+
+    def compile(self, unit: str) -> bytes:
+        return nvrtc.compile_cubin(unit, self.architecture)

@@ -1,0 +1,183 @@
+"""Printing a traced kernel as CUDA C. A task is a warp: a vector has one element in each of its threads,
+and a scalar is the same in all of them."""
+
+import struct
+from itertools import count
+
+from ferrule.codegen.frame import NAME
+from ferrule.core.dtypes import DataType, Number
+from ferrule.lang.kernel import Block, Branch, Kernel, Loop, Value, Variable
+
+LANES = 32
+WARPS = 4
+"""Tasks in a thread block."""
+
+TYPES = {
+    DataType.BOOL: "bool",
+    DataType.INT8: "signed char",
+    DataType.INT16: "short",
+    DataType.INT32: "int",
+    DataType.INT64: "long long",
+    DataType.UINT8: "unsigned char",
+    DataType.UINT16: "unsigned short",
+    DataType.UINT32: "unsigned int",
+    DataType.UINT64: "unsigned long long",
+    DataType.FLOAT32: "float",
+    DataType.FLOAT64: "double",
+}
+OPERATORS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "left_shift": "<<",
+    "divide": "/",
+    "floor_divide": "/",
+    "remainder": "%",
+    "right_shift": ">>",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+}
+WRAPPING = frozenset({"add", "subtract", "multiply", "left_shift"})  # C leaves their signed overflow undefined.
+FUNCTIONS = {"absolute": "fabs", "remainder": "fmod"}
+
+
+def emit(kernel: Kernel) -> str:
+    return _Printer(kernel).text()
+
+
+def _reinterpret(text: str, source: DataType, dtype: DataType) -> str:
+    if source.is_float:
+        return f"({TYPES[dtype]}){'__float_as_int' if source.itemsize == 4 else '__double_as_longlong'}({text})"
+    if dtype.is_float:
+        return f"{'__int_as_float' if dtype.itemsize == 4 else '__longlong_as_double'}({text})"
+    return f"({TYPES[dtype]}){text}"
+
+
+def _number(number: Number, dtype: DataType) -> str:
+    if dtype.is_float:
+        bits = struct.pack(">f" if dtype is DataType.FLOAT32 else ">d", number).hex()
+        return _reinterpret(f"0x{bits} /* {number:.9g} */", DataType.UINT64, dtype)
+    return f"({TYPES[dtype]}){int(number) if abs(number) < 2**31 else hex(int(number) % 2**64) + 'ull'}"
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.index = TYPES[kernel.index_type]
+        self.lines: list[str] = []
+        self.names: dict[Value | Variable, str] = {}
+        self.numbers = count()
+
+    def text(self) -> str:
+        kernel = self.kernel
+        parameters = [
+            f"{'const ' * pointer.readonly}{TYPES[pointer.dtype]}* __restrict__ pointer{number}"
+            for number, pointer in enumerate(kernel.pointers)
+        ]
+        parameters += [f"long long size{number}" for number in range(len(kernel.sizes))]
+        scratch = [f"  __shared__ __align__(16) char scratch[{WARPS}][{kernel.scratch_bytes}];"]
+        self.block(kernel.body)
+        return "\n".join(
+            [
+                f'extern "C" __global__ void __launch_bounds__({WARPS * LANES}) {NAME}(',
+                f"    {', '.join(parameters)}, long long tasks) {{",
+                *(scratch if kernel.scratch_bytes else []),
+                f"  const int lane = threadIdx.x % {LANES}, warp = threadIdx.x / {LANES};",
+                f"  const long long task = blockIdx.x * {WARPS}ll + warp;",
+                "  if (task >= tasks) return;",
+                *self.lines,
+                "}\n",
+            ]
+        )
+
+    def name(self, value: Value) -> str:
+        return _number(value.detail, value.dtype) if value.op == "constant" else self.names[value]
+
+    def fresh(self, owner: Value | Variable) -> str:
+        self.names[owner] = f"v{next(self.numbers)}"
+        return self.names[owner]
+
+    def block(self, block: Block) -> None:
+        indent = "  " * (block.depth + 1)
+        for statement in block.statements:
+            if isinstance(statement, Value):
+                self.lines.append(indent + self.statement(statement))
+                continue
+            self.lines.append(f"{indent}{self.heading(statement)} {{")
+            self.block(statement.body)
+            self.lines.append(indent + "}")
+
+    def heading(self, statement: Loop | Branch) -> str:
+        if isinstance(statement, Branch):
+            return f"if ({self.name(statement.condition)})"
+        counter, start, stop = self.fresh(statement.counter), self.name(statement.start), self.name(statement.stop)
+        return f"for ({self.index} {counter} = {start}; {counter} < {stop}; ++{counter})"
+
+    def statement(self, value: Value) -> str:
+        operands, kind = [self.name(operand) for operand in value.operands], TYPES[value.dtype]
+        match value.op:
+            case "declare":
+                return f"{kind} {self.fresh(value.detail)} = {operands[0]};"
+            case "assign":
+                return f"{self.names[value.detail]} = {operands[0]};"
+            case "store" | "store_strided" | "scatter":
+                pointer, stored, *spacing, mask = operands
+                if value.vector:
+                    return f"if ({mask}) {pointer}[{self.place(value, spacing)}] = {stored};"
+                # Every lane has read the old value before the first writes, and may read the new one after.
+                return f"__syncwarp(); if (lane == 0 && {mask}) *{pointer} = {stored}; __syncwarp();"
+            case "prefetch":
+                return f'asm volatile("prefetch.L2 [%0];" :: "l"({operands[0]}));'
+            case "pointer":
+                return f"auto {self.fresh(value)} = pointer{value.detail};"
+            case "scratch":
+                return f"auto {self.fresh(value)} = ({kind}*)(scratch[warp] + {value.detail});"
+            case "offset":
+                return f"auto {self.fresh(value)} = {operands[0]} + {operands[1]};"
+        return f"const {kind} {self.fresh(value)} = {self.expression(value, operands)};"
+
+    def place(self, value: Value, spacing: list[str]) -> str:
+        """The offset of this thread's element in a load or store."""
+        if value.op in ("gather", "scatter"):
+            return spacing[0]
+        return " * ".join(["lane", *spacing]) if value.vector else "0"
+
+    def expression(self, value: Value, operands: list[str]) -> str:
+        match value.op:
+            case "size":
+                return f"size{value.detail}"
+            case "task" | "lane":
+                return value.op
+            case "read":
+                return self.names[value.detail]
+            case "load" | "load_strided" | "gather":
+                pointer, *spacing, mask = operands
+                return f"{mask} ? {pointer}[{self.place(value, spacing)}] : 0"
+            case "splat" | "cast":
+                return f"({TYPES[value.dtype]}){operands[0]}"
+            case "bitcast":
+                return _reinterpret(operands[0], value.operands[0].dtype, value.dtype)
+            case "first":
+                return f"__shfl_sync(~0u, {operands[0]}, 0)"
+            case "exchange":
+                return f"__shfl_xor_sync(~0u, {operands[0]}, {value.detail})"
+            case "select":
+                return "{} ? {} : {}".format(*operands)
+            case "invert":
+                return f"{'!' if value.dtype is DataType.BOOL else '~'}{operands[0]}"
+        return self.arithmetic(value.op, value.operands[0].dtype, operands)
+
+    def arithmetic(self, op: str, dtype: DataType, operands: list[str]) -> str:
+        if dtype.is_integer and (op in WRAPPING or op == "negative"):
+            unsigned = TYPES[DataType.UINT64 if dtype.itemsize == 8 else DataType.UINT32]
+            operands = [f"({unsigned}){operand}" for operand in operands]
+        if op == "negative":
+            return f"-{operands[0]}"
+        if op in OPERATORS and not (dtype.is_float and op in FUNCTIONS):
+            return f" {OPERATORS[op]} ".join(operands)
+        return f"{FUNCTIONS.get(op, op)}{'f' if dtype is DataType.FLOAT32 else ''}({', '.join(operands)})"

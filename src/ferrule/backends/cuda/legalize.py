@@ -1,0 +1,57 @@
+"""Matrix products and convolutions as library calls."""
+
+from dataclasses import replace
+
+from ferrule.backends.cuda.library import Conv, Gemm
+from ferrule.core import dims
+from ferrule.core.dtypes import DataType
+from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
+from ferrule.ir.layout import Place
+from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.value import Value
+from ferrule.ir.views import Transpose, move_axis, reshape, squeeze
+from ferrule.ir.windows import Slide, Slides, padded, unpadded
+
+SMALL_PRODUCT = 2**20  # Multiply-adds up to which a generated kernel, which fuses, beats starting a library's.
+UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
+
+
+def legalize(value: Value) -> Value | None:
+    match value.op:
+        case MatMul() if value.dtype.is_float:
+            a, b = value.operands
+            return _matmul(a, b) if dims.bound(value.size * a.shape[-1]) > SMALL_PRODUCT else None
+        case Transpose(order) if order == (1, 0) and value.operands[0].op == Gemm(True, False):
+            # The gradient of a weight that is used transposed. Swapping its factors gives the weight's own layout.
+            return Gemm(True, False)(*reversed(value.operands[0].operands))
+        case Convolving() as op if value.dtype is DataType.FLOAT32 and not op.is_depthwise(value):
+            return _convolve(op, value.operands[0], value.operands[1])
+    return None
+
+
+def _matmul(*operands: Value) -> Value:
+    turned = [isinstance(x.op, Transpose) and x.op.order[-1] != x.ndim - 1 for x in operands]
+    return Gemm(*turned)(*(Place()(swap(x) if turn else x) for x, turn in zip(operands, turned, strict=True)))
+
+
+def _convolve(op: Convolving, first: Value, second: Value) -> Value:
+    # cuDNN's engines want the same padding on both sides. Any other becomes part of the image.
+    explicit = not all(map(_is_symmetric, op.slides))
+    slides = tuple(replace(s, before=0, extent=s.padded) for s in op.slides) if explicit else op.slides
+    if isinstance(op, ImageGradient):
+        image = _call("image", slides, op.groups, second, first)
+        return unpadded(image, op.slides) if explicit else image
+    gives = "result" if isinstance(op, Convolution) else "weights"
+    return _call(gives, slides, op.groups, padded(first, op.slides) if explicit else first, second)
+
+
+def _is_symmetric(slide: Slide) -> bool:
+    count = (slide.extent + 2 * slide.before - slide.reach) // slide.stride + 1
+    return isinstance(slide.before, int) and slide.before < slide.reach and count == slide.count
+
+
+def _call(gives: str, slides: Slides, groups: int, *operands: Value) -> Value:
+    if len(slides) == 1:  # It has no convolution along one axis.
+        flat = (reshape(x, (*x.shape[:2], 1, x.shape[2])) for x in operands)
+        return squeeze(_call(gives, (UNIT, *slides), groups, *flat), [2])
+    return move_axis(Conv(gives, slides, groups)(*(Place()(move_axis(x, 1, -1)) for x in operands)), -1, 1)

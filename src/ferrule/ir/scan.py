@@ -1,0 +1,209 @@
+"""`Scan`, the IR's only control flow: one function, run for each step of some sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.dims import Dim
+from ferrule.core.dtypes import HostArray
+from ferrule.ir.autodiff import backpropagate, or_zeros
+from ferrule.ir.elements import Inline
+from ferrule.ir.function import Function
+from ferrule.ir.interpreter import interpret
+from ferrule.ir.leaves import Input
+from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.parts import Bundle, parts
+from ferrule.ir.value import Primitive, Requirement, TensorType, Value, ancestry, rebuild
+from ferrule.ir.views import Broadcast, Identity, reshape
+
+Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+
+
+class Body:
+    """A function as the setting of a primitive. It equals only itself, and prints as its listing."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def __repr__(self) -> str:
+        return f"{{{self.function}}}".replace("\n", "\n    ")
+
+    def arguments(self) -> dict[int, Value]:
+        """The inputs that the function uses, by number."""
+        return {value.op.index: value for value in self.function.values if isinstance(value.op, Input)}
+
+
+@dataclass(frozen=True)
+class Scan(Bundle):
+    """Runs `body` for each position along the first axis of the sequences; with `reverse`, from the last.
+
+    The operands are the first values of the `carries`, the `sequences`, and tensors that all steps share. The
+    body takes the carries, one element of each sequence, and the shared tensors. It gives the new carries and
+    further outputs. The results are the last carries, and each further output stacked along a new first axis.
+    The first of those stack the carries as each step found them, for the gradient. Unused results cost nothing.
+    """
+
+    body: Body
+    carries: int
+    sequences: int
+    reverse: bool
+
+    def length(self, operands: Sequence[TensorType | Value]) -> Dim:
+        return operands[self.carries].shape[0]
+
+    def requirements(self, *operands: TensorType) -> Iterable[Requirement]:
+        return [Requirement(self.length(operands) - 1, "a sequence must have at least one step.")]
+
+    def result_types(self, *operands: TensorType) -> list[TensorType]:
+        stacked = self.body.function.outputs[self.carries :]
+        return [*operands[: self.carries], *(replace(y.type, shape=(self.length(operands), *y.shape)) for y in stacked)]
+
+    def _divide(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """`items`, one for each operand, as those of the carries, the sequences and the shared tensors."""
+        end = self.carries + self.sequences
+        return list(items[: self.carries]), list(items[self.carries : end]), list(items[end:])
+
+    def reference(self, *operands: HostArray) -> Any:
+        carries, sequences, shared = self._divide(operands)
+        rows = []
+        for step in list(zip(*sequences, strict=True))[:: -1 if self.reverse else 1]:
+            arrays = [*carries, *map(np.asarray, step), *shared]
+            known = {value: arrays[index] for index, value in self.body.arguments().items()}
+            outputs = interpret(self.body.function.outputs, known)
+            carries = outputs[: self.carries]
+            rows.append(outputs[self.carries :])
+        return [*carries, *map(np.stack, zip(*rows[:: -1 if self.reverse else 1], strict=True))]
+
+    def gradient(self, dys: Mapping[int, Value], y: Value, *operands: Value) -> tuple[Value | None, ...]:
+        return _Backward(self, dys, y).gradients()
+
+
+class _Backward:
+    """The gradient of a scan: a scan in the other direction, each step of which differentiates the body.
+
+    A step computes the body again, except for the values that the forward scan has stacked as outputs.
+    """
+
+    def __init__(self, op: Scan, dys: Mapping[int, Value], y: Value) -> None:
+        self.op, self.y = op, y
+        results = parts(y)
+        first_carries, sequences, shared = op._divide(y.operands)
+        self.sequences = [*results[op.carries :], *sequences]
+        stacked = [_placeholder(x, 1) for x in results[op.carries :]]
+        self.elements = [*stacked, *(_placeholder(x, 1) for x in sequences)]
+        self.arguments = [Identity()(x) for x in (*stacked[: op.carries], *self.elements[len(stacked) :], *shared)]
+        known = {value: self.arguments[index] for index, value in op.body.arguments().items()}
+        outputs = rebuild(op.body.function.outputs, known)
+        self.kept = dict(zip(outputs[2 * op.carries :], stacked[op.carries :], strict=True))
+
+        self.first = [or_zeros(dys.get(number), x) for number, x in enumerate(first_carries)]
+        self.carried = [_placeholder(x, 0) for x in first_carries]
+        incoming = dict(enumerate(self.carried))
+        for number in sorted(dys.keys() - incoming.keys()):
+            self.sequences.append(dys[number])
+            self.elements.append(incoming.setdefault(number, _placeholder(dys[number], 1)))
+        seeds = {Identity()(outputs[n]): dy for n, dy in incoming.items() if dy.dtype.is_float}
+        self.of_arguments = backpropagate(seeds, self.arguments)
+
+    def gradients(self) -> tuple[Value | None, ...]:
+        of_carries, of_elements, of_shared = self.op._divide(self.of_arguments)
+        carries = [or_zeros(gradient, x) for gradient, x in zip(of_carries, self.carried, strict=True)]
+        stacked = dict.fromkeys(gradient for gradient in of_elements if gradient is not None)
+        totals: dict[Value, int] = {}
+        for gradient in filter(None, of_shared):
+            if factors := _factors(gradient):
+                stacked.update(dict.fromkeys(factors))
+            elif totals.setdefault(gradient, len(carries)) == len(carries):
+                self.first.append(or_zeros(None, gradient))
+                self.carried.append(_placeholder(gradient, 0))
+                carries.append(self.carried[-1] + gradient)
+        outputs = rebuild([*carries, *stacked], self.kept)
+        last, rows = _close(self.first, self.carried, self.sequences, self.elements, outputs, not self.op.reverse)
+        stacks = dict(zip(stacked, rows, strict=True))
+
+        def of_all_steps(gradient: Value) -> Value:
+            if factors := _factors(gradient):
+                a, b = (reshape(stacks[x], (stacks[x].shape[0] * x.shape[0], x.shape[1])) for x in factors)
+                return MatMul()(swap(a), b)
+            return last[totals[gradient]]
+
+        return (
+            *last[: self.op.carries],
+            *(gradient and stacks[gradient] for gradient in of_elements),
+            *(gradient and of_all_steps(gradient) for gradient in of_shared),
+        )
+
+
+def _factors(gradient: Value) -> tuple[Value, Value] | None:
+    """`a` and `b`, if `gradient` is a.T @ b. The sum of that over all steps is one deep product, after the loop."""
+    if isinstance(gradient.op, MatMul) and gradient.ndim == 2:
+        return swap(gradient.operands[0]), gradient.operands[1]
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class _Placeholder(Primitive):
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+def _placeholder(like: Value, dropped_axes: int) -> Value:
+    return _Placeholder(replace(like.type, shape=like.shape[dropped_axes:]))()
+
+
+def scan(
+    step: Step, first: Sequence[Value], sequences: Sequence[Value], *, reverse: bool = False
+) -> tuple[list[Value], list[Value]]:
+    """Call `step(carries, elements)`, which gives new carries and outputs, along `sequences`. Returns the last
+    carries and the stacked outputs. `step` may use any value from outside."""
+    carried, elements = [_placeholder(x, 0) for x in first], [_placeholder(x, 1) for x in sequences]
+    carries, outputs = step(carried, elements)
+    return _close(first, carried, sequences, elements, [*carries, *outputs], reverse)
+
+
+def _close(
+    first: Sequence[Value],
+    carried: Sequence[Value],
+    sequences: Sequence[Value],
+    elements: Sequence[Value],
+    outputs: Sequence[Value],
+    reverse: bool,
+) -> tuple[list[Value], list[Value]]:
+    """Make a scan of `outputs`, which depend on placeholders. What does not is computed once, outside it."""
+    outputs = [*outputs[: len(first)], *carried, *outputs[len(first) :]]
+    values = ancestry(outputs)
+    inside = {*carried, *elements}
+    free: set[Value] = set()  # Values that cost nothing, and would only take memory if they were outside.
+    for value in values:
+        if not inside.isdisjoint(value.operands):
+            inside.add(value)
+        elif isinstance(value.op, Broadcast) or (
+            isinstance(value.op, Inline) and value.op.cost == 0 and free.issuperset(value.operands)
+        ):
+            free.add(value)
+    needed = {*outputs}
+    for value in reversed(values):
+        if value in needed and (value in inside or value in free):
+            needed.update(value.operands)
+    shared = [value for value in values if value in needed and value not in inside and value not in free]
+    # One sequence is kept even if the body does not read it, because it gives the number of steps.
+    read = [pair for pair in zip(elements, sequences, strict=True) if pair[0] in needed] or [
+        (elements[0], sequences[0])
+    ]
+
+    arguments = [*carried, *(element for element, _ in read), *shared]
+    inputs = {value: Input(index, value.type)() for index, value in enumerate(arguments)}
+    body = Function(
+        tuple(value.type for value in arguments),
+        (),
+        tuple(rebuild(outputs, inputs)),
+        steady=frozenset(range(len(arguments) - len(shared), len(arguments))),
+    )
+    results = parts(Scan(Body(body), len(first), len(read), reverse)(*first, *(x for _, x in read), *shared))
+    return results[: len(first)], results[2 * len(first) :]
