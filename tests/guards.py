@@ -19,7 +19,7 @@ from ferrule.backends.cpu import launcher
 from ferrule.passes import memory
 from ferrule.runtime.device import backend_of
 from ferrule.runtime.plan import Plan
-from ferrule.target.program import ALIGNMENT, Space
+from ferrule.target.program import ALIGNMENT, Space, buffers_of
 
 POISON = 0xFF  # NaN in every float type.
 GUARD = ALIGNMENT
@@ -63,8 +63,8 @@ class Guards:
             assert (margin() == POISON).all(), "a kernel wrote outside an allocation"
         for site in {plan._site for plan in self._plans}:
             stray = self._backend.download(site.arena) != POISON
-            launches = (launch for plan in self._plans if plan._site is site for launch in plan.program.launches)
-            for buffer in (buffer for launch in launches for buffer in launch.buffers):
+            programs = [plan.program for plan in self._plans if plan._site is site]
+            for buffer in buffers_of(work for program in programs for work in program.prepare + program.step):
                 if buffer.slot.space is Space.ARENA:
                     stray[buffer.offset : buffer.offset + buffer.nbytes] = False
             assert not stray.any(), f"a kernel wrote between the arena's buffers, at byte {stray.argmax()}"
