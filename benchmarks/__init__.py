@@ -1,0 +1,1 @@
+"""Ferrule beside PyTorch. docs/performance.md describes the method."""

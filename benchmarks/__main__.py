@@ -1,0 +1,65 @@
+"""Time Ferrule beside PyTorch, and print Markdown tables."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+import ferrule as fr
+from benchmarks import footprint, steps
+from benchmarks.sides import DisagreementError
+from benchmarks.timing import Machine
+from benchmarks.workers import WorkerError
+from benchmarks.workloads import WORKLOADS
+from ferrule.backends.cpu.host import usable_cores
+
+PROCESS_TABLES = ["start", "memory"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"any of {', '.join([*WORKLOADS, *PROCESS_TABLES])} (default: all; on a GPU, the workloads); or "
+        "`layers`, then any words that its rows must contain one of",
+    )
+    parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="for both sides (default: %(default)s)")
+    parser.add_argument("--compile", action="store_true", help="on a GPU, also try torch.compile under the CUDA graph")
+    options = parser.parse_args()
+
+    device = fr.Device(options.device)
+    machine = Machine(str(device), options.threads)
+    known = [*WORKLOADS, *([] if machine.is_gpu else PROCESS_TABLES)]
+    names = options.names or known
+    if not 1 <= machine.threads <= usable_cores():
+        parser.error(f"--threads must be from 1 to {usable_cores()}, the cores that this process may use")
+    if options.compile and (not machine.is_gpu or names[0] == "layers"):
+        parser.error("--compile is for the training workloads on a GPU")
+    if names[0] != "layers" and (unknown := [name for name in names if name not in known]):
+        parser.error(f"there is no benchmark {unknown[0]!r} for {device}. Choose from {', '.join(known)}, or layers")
+
+    threads = "" if machine.is_gpu else f", threads: {machine.threads}"
+    print(f"{device.name}{threads}, float32. Ferrule {fr.__version__}, PyTorch {version('torch')}.")
+    if names[0] == "layers":
+        from benchmarks import layers  # It imports PyTorch, which takes seconds.
+
+        if not (cases := layers.matching(names[1:])):
+            parser.error(f"no row of the layers' table contains {' or '.join(names[1:])}")
+        layers.print_table(cases, machine)
+        return
+    if workloads := {name: WORKLOADS[name] for name in names if name in WORKLOADS}:
+        pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
+        steps.print_table(workloads, machine, pace, compiled=options.compile)
+    if "start" in names:
+        footprint.print_start("cnn", WORKLOADS["cnn"], machine)
+    if "memory" in names:
+        footprint.print_memory({name: WORKLOADS[name] for name in ("mlp", "cnn")}, machine)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (fr.FerruleError, WorkerError, DisagreementError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,40 @@
+"""Ferrule's contenders. Nothing here imports PyTorch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import ferrule as fr
+from benchmarks import ferrule_networks
+from benchmarks.timing import Contender, Machine
+from benchmarks.workloads import LEARNING_RATE, Workload
+
+
+def on_device(arrays: Mapping[str, np.ndarray], machine: Machine) -> Mapping[str, Any]:
+    if not machine.is_gpu:
+        return arrays
+    graph = fr.Graph()
+    for name, array in arrays.items():
+        graph.output(name, graph.input(name, array.shape, array.dtype.name))
+    return fr.InferenceGraph(graph, device=machine.device).execute(arrays)
+
+
+class Training(Contender):
+    def __init__(self, workload: Workload, machine: Machine) -> None:
+        network = getattr(ferrule_networks, workload.network)(workload.shape, workload.classes, **workload.settings)
+        graph = fr.Graph(seed=0)
+        logits = network(graph.input("x", ("batch", *workload.shape)))
+        loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("y", ("batch",), "int64"))
+        optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
+        self._training = fr.TrainingGraph(graph, loss, optimizer, device=machine.device, threads=machine.threads)
+        self._inputs = on_device(workload.data(), machine)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return self._training.graph.state_dict()
+
+    def step(self) -> fr.Array:
+        return self._training.execute(self._inputs)["loss"]
+
+    def losses(self, steps: int) -> list[float]:
+        return [float(self.step()) for _ in range(steps)]

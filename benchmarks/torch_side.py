@@ -1,0 +1,121 @@
+"""PyTorch's contenders, set up to be as fast as it can be in float32."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from benchmarks import torch_networks
+from benchmarks.timing import Contender, Machine
+from benchmarks.workloads import LEARNING_RATE, Workload
+
+FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+
+
+def configure(machine: Machine) -> torch.device:
+    # Steps on one batch drive gradients toward zero, and denormal numbers would slow some processors.
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(machine.threads)
+    device = torch.device(machine.device.replace("gpu", "cuda"))
+    if machine.is_gpu:
+        torch.cuda.set_device(device.index or 0)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = True
+    return device
+
+
+def load(module: torch.nn.Module, weights: Mapping[str, np.ndarray]) -> None:
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+
+
+def bare_optimizer() -> torch.optim.Optimizer:
+    """The least that any training script does before its first step."""
+    return torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+
+
+def network_of(workload: Workload) -> torch.nn.Module:
+    return getattr(torch_networks, workload.network)(workload.shape, workload.classes, **workload.settings)
+
+
+class Operations:
+    """Counts two operations for each multiply-add in the matrix products and convolutions of a step."""
+
+    def count(self, workload: Workload) -> int:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.utils.flop_counter import FlopCounterMode
+
+        # The counter cannot see into the fused kernels for attention and the LSTM.
+        with (
+            FlopCounterMode(display=False) as counter,
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        ):
+            network_of(workload)(torch.from_numpy(workload.data()["x"])).sum().backward()
+        return counter.get_total_flops()
+
+
+class Training(Contender):
+    """Eager steps with a fused optimizer, from `weights` if there are any."""
+
+    def __init__(
+        self, workload: Workload, machine: Machine, weights: Mapping[str, np.ndarray] | None, memory_format: str
+    ) -> None:
+        device, layout = configure(machine), FORMATS[memory_format]
+        self._network = network_of(workload).to(device, memory_format=layout)
+        if weights:
+            load(self._network, weights)
+        x, y = (torch.from_numpy(array).to(device) for array in workload.data().values())
+        x = x.contiguous(memory_format=layout)
+        self._loss = lambda: torch.nn.functional.cross_entropy(self._network(x), y)
+        settings = workload.optimizer_settings
+        if machine.is_gpu and workload.optimizer != "SGD":  # SGD has no step count to keep on the device.
+            settings |= {"capturable": True}
+        kind = getattr(torch.optim, workload.optimizer)
+        self._optimizer = kind(self._network.parameters(), LEARNING_RATE, fused=True, **settings)
+
+    def step(self) -> torch.Tensor:
+        self._optimizer.zero_grad()
+        loss = self._loss()
+        loss.backward()
+        self._optimizer.step()
+        return loss.detach()
+
+    def losses(self, steps: int) -> list[float]:
+        return [self.step().item() for _ in range(steps)]
+
+
+class CapturedTraining(Training):
+    """The whole step as one CUDA graph, after `torch.compile` if `compiled`."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        machine: Machine,
+        weights: Mapping[str, np.ndarray],
+        memory_format: str,
+        compiled: bool,
+    ) -> None:
+        super().__init__(workload, machine, weights, memory_format)
+        if compiled:
+            torch.compiler.reset()  # Otherwise a second workload would be compiled for varying sizes.
+            self._loss = torch.compile(self._loss)
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                super().step()
+        torch.cuda.synchronize()
+        self._optimizer.zero_grad()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream):
+            self._result = super().step()
+        # Capturing needed real steps first. Undo them in place, since the graph holds the addresses.
+        load(self._network, weights)
+        for slots in self._optimizer.state.values():
+            for tensor in slots.values():
+                tensor.zero_()
+
+    def step(self) -> torch.Tensor:
+        self._graph.replay()
+        torch.cuda.synchronize()
+        return self._result

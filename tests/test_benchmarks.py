@@ -1,0 +1,86 @@
+"""The benchmarks at small sizes. They check that both sides agree; no time is asserted."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks import footprint, layer_sides, layers, steps
+from benchmarks.layer_cases import CASES
+from benchmarks.sides import DisagreementError
+from benchmarks.timing import Machine, Pace, summarize
+from benchmarks.workers import Worker, WorkerError
+from benchmarks.workloads import WORKLOADS
+
+MACHINE = Machine("cpu", threads=1)
+ONE_STEP = Pace(rounds=1, block=0, pause=0)
+SMALL = {
+    "mlp": {"settings": {"widths": (20, 12)}},
+    "tiny": {},
+    "cnn": {"settings": {"widths": (4, 8), "hidden": 16}, "shape": (1, 8, 8)},
+    "resnet18": {"settings": {"widths": (4, 8)}, "shape": (3, 16, 16)},
+}
+
+
+def rows(text: str) -> list[list[str]]:
+    """The cells of a printed table, without its heading."""
+    return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")][1:]
+
+
+def test_workloads_agree_with_pytorch(capsys):
+    workloads = {name: replace(WORKLOADS[name], batch=4, **changes) for name, changes in SMALL.items()}
+    steps.print_table(workloads, MACHINE, ONE_STEP)
+    table = rows(capsys.readouterr().out)
+    assert [row[0] for row in table] == [f"`{name}`" for name in SMALL]
+    # Three products for each layer, but the first needs no gradient for its input.
+    operations = 2 * 4 * (2 * 784 * 20 + 3 * 20 * 12 + 3 * 12 * 10)
+    assert float(table[0][5]) == pytest.approx(operations / 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_layer_agrees_with_pytorch(case, monkeypatch):
+    monkeypatch.setattr("benchmarks.torch_side.configure", lambda machine: "cpu")  # It would change this process.
+    ours = layer_sides.Ours(case.name, 4, MACHINE)
+    weights, results = ours.weights(), ours.results()
+    assert results.keys() >= {f"input {number}" for number, source in enumerate(case.sources) if source.differentiated}
+    layers.check(case, results, layer_sides.Theirs(case.name, 4, MACHINE, weights, case.has_images).results())
+
+
+def test_layers_table_takes_name_filters(capsys):
+    layers.print_table(layers.matching(["POOLING AVERAGE", "huber"]), MACHINE, ONE_STEP)
+    assert [row[0] for row in rows(capsys.readouterr().out)] == ["Pooling average", "Loss huber"]
+
+
+@pytest.mark.parametrize("wrong", [np.array([1.0, 2.01]), np.array([1.0, np.nan]), np.array([[1.0, 2.0]])])
+def test_different_results_are_refused(wrong):
+    with pytest.raises(DisagreementError, match=CASES[0].name):
+        layers.check(CASES[0], {"result 0": wrong}, {"result 0": np.array([1.0, 2.0])})
+
+
+def test_ratio_is_the_median_over_rounds_against_the_best_setup():
+    comparison = summarize([1, 2, 10], {"slow": [9, 9, 90], "fast": [3, 4, 50]})
+    assert (comparison.setup, comparison.ratio, comparison.ours, comparison.theirs) == ("fast", 3, 2, 4)
+
+
+def test_first_step_fills_the_cache_with_no_program_on_the_path(tmp_path):
+    footprint.first_step_seconds(WORKLOADS["tiny"], MACHINE, str(tmp_path))
+    assert os.listdir(tmp_path)
+
+
+def test_ferrules_process_is_free_of_pytorch():
+    with Worker("benchmarks.ferrule_side") as worker:
+        worker.make("Training", WORKLOADS["tiny"], MACHINE).call("losses", 1)
+        modules = worker.request("make", "sys:modules.copy", ())
+        assert worker.request("call", modules, "__contains__", ("ferrule",))
+        assert not worker.request("call", modules, "__contains__", ("torch",))
+
+
+def test_worker_reports_its_own_memory_and_its_errors():
+    ballast = np.ones(2**28, np.uint8)
+    with Worker("builtins") as worker:
+        with pytest.raises(WorkerError, match="ValueError"):
+            worker.make("int", "no number")
+        assert worker.peak_bytes() < ballast.nbytes
+        worker.make("bytearray", ballast.nbytes).call("count", 1)
+        assert worker.peak_bytes() > ballast.nbytes
