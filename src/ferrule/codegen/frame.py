@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbol
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import CompilerError
-from ferrule.ir.elements import Apply, Choose, Element, Position, Read, Scalar, walk
+from ferrule.ir.elements import Apply, Choose, Element, Lookup, Position, Read, Scalar, walk
 from ferrule.ir.groups import Group, Store
 from ferrule.ir.value import Value
 from ferrule.lang import kernel as lang
@@ -70,10 +70,20 @@ class Frame:
 
     def evaluate(self, elements: Sequence[Element], spot: Spot) -> list[lang.Value]:
         values = dict(spot.known)
-        for element in walk(elements, stop=spot.known.__contains__):
-            if element not in values:
+        for element in walk(elements, stop=lambda part: part in spot.known or isinstance(part, Lookup)):
+            if element in values:
+                continue
+            if isinstance(element, Lookup):
+                values[element] = self._look_up(element, spot)
+            else:
                 values[element] = self._value(element, [values[part] for part in element.parts], spot)
         return [values[element] for element in elements]
+
+    def _look_up(self, lookup: Lookup, spot: Spot) -> lang.Value:
+        assert lookup.symbol.extent is not None
+        (position,) = self.evaluate([lookup.position], spot)
+        place = {**spot.place, lookup.symbol: self.indexer.bind_clamped(position, lookup.symbol.extent)}
+        return self.evaluate([lookup.body], replace(spot, place=place))[0]
 
     def _value(self, element: Element, parts: list[lang.Value], spot: Spot) -> lang.Value:
         match element:
@@ -84,7 +94,7 @@ class Frame:
             case Read():
                 offset, guards = spot.locate(element.offset), tuple(map(spot.locate, element.guards))
                 # An element that all lanes share needs no mask for the tail: the first lane is always valid.
-                if any(self.indexer.lane in dims.symbols_of(dim) for dim in (offset, *guards)):
+                if any(map(self.indexer.varies, (offset, *guards))):
                     guards += spot.guards
                 return from_memory(self.indexer.load(self.pointers[element.tensor], offset, guards), element.dtype)
             case Apply():

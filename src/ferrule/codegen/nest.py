@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbol
-from ferrule.ir.elements import Choose, Position, Read, walk
+from ferrule.ir.elements import Choose, Element, Lookup, Position, Read, walk
 from ferrule.ir.groups import Group, Store, slowest_first
 from ferrule.target.backend import Grid
 
@@ -110,8 +110,14 @@ def _cost_in_lanes(axis: Axis, reduced: bool, group: Group, grid: Grid) -> float
     """About the instructions for each element if `axis` runs along the lanes."""
     lane = Symbol("$lane", 0, grid.lanes - 1)
     vectorised = {axis.symbol: Symbol("$vector").dim * grid.lanes + lane.dim}
+    varying = {axis.symbol}
+    for part in reversed(walk(store.element for store in group.stores)):  # Outer lookups first.
+        if isinstance(part, Lookup) and not varying.isdisjoint(_symbols_in(part.position)):
+            varying.add(part.symbol)
 
     def is_scattered(offset: Dim) -> bool:
+        if not dims.symbols_of(offset).isdisjoint(varying - {axis.symbol}):
+            return True
         return dims.coefficient(dims.substitute(offset, vectorised), lane) not in (0, 1)
 
     length = max(dims.bound(axis.count), 1)
@@ -122,3 +128,12 @@ def _cost_in_lanes(axis: Axis, reduced: bool, group: Group, grid: Grid) -> float
         across_lanes = 2 * math.log2(grid.lanes) * grid.lanes * reduced
         cost += (scattered + across_lanes) / terms if store.per_total else scattered
     return cost * math.ceil(length / grid.lanes) / length
+
+
+def _symbols_in(element: Element) -> set[Symbol]:
+    used = (
+        part.offset if isinstance(part, Read) else part.dim
+        for part in walk([element])
+        if isinstance(part, Read | Position)
+    )
+    return {symbol for dim in used for symbol in dims.symbols_of(dim)}

@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from ferrule.core.dims import Dim, Shape
+from ferrule.core.dims import Dim, Shape, Symbol
 from ferrule.core.dtypes import DataType, Number
 from ferrule.ir.value import Primitive, Value
 from ferrule.lang import kernel as lang
 from ferrule.lang.indexing import Guards
+
+LOOKED_UP = "$g"
+"""Starts the name of each symbol that a `Lookup` binds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,19 @@ class Choose(Element):
 
 
 @dataclass(frozen=True, eq=False)
+class Lookup(Element):
+    """`body`, in which `symbol` stands for the integer `position`, clamped to the symbol's extent."""
+
+    symbol: Symbol
+    position: Element
+    body: Element
+
+    @property
+    def parts(self) -> tuple[Element, ...]:
+        return self.position, self.body
+
+
+@dataclass(frozen=True, eq=False)
 class Total(Element):
     """`term` combined over the reduced axes of the loop nest, starting from `identity`."""
 
@@ -135,7 +151,7 @@ class Inline(Primitive):
 
 
 class Scheduled(Primitive):
-    """A primitive for which one back end has a written schedule or a library call.
+    """A primitive that has a written schedule, in one back end or shared by all, or is a library call.
 
     Its operands are in memory, and its own result is row-major unless it `takes_epilogue`.
     """

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 
 from ferrule.core import dims
-from ferrule.core.dims import Dim, Shape
-from ferrule.ir.elements import Element, Read, cost_of, walk
+from ferrule.core.dims import Dim, Shape, Symbol
+from ferrule.ir.elements import LOOKED_UP, Element, Read, cost_of, walk
 from ferrule.ir.layout import Layout
 from ferrule.ir.value import Value
 
@@ -18,19 +18,25 @@ def index_symbols(shape: Shape, prefix: str = "$i") -> Shape:
 
 
 def slowest_first(offset: Dim, index: Shape) -> tuple[int, ...]:
-    """The axes of `index`, ordered by how far a step along each moves `offset`; those that do not, first."""
-    symbols = [dims.as_symbol(at) for at in index]
-    corner = {s: 0 if s in symbols else dims.bound(s.dim) for s in dims.symbols_of(offset)}
+    """The axes of `index`, ordered by how far a step along each moves `offset`; those that do not, first.
 
-    def stride(axis: int) -> float:
-        symbol = symbols[axis]
+    If a part of `offset` is looked up, those axes are taken to move that part instead.
+    """
+    symbols = [dims.as_symbol(at) for at in index]
+    corner = {
+        s: 0 if s in symbols or s.name.startswith(LOOKED_UP) else dims.bound(s.dim) for s in dims.symbols_of(offset)
+    }
+
+    def stride(symbol: Symbol | None) -> float:
         if symbol is None:
             return math.inf
         steps = min(max(dims.bound(symbol.dim), 1), 4)  # Several, to see through a division by a stride.
         moved = dims.substitute(offset, corner | {symbol: steps}) - dims.substitute(offset, corner)
         return abs(dims.evaluate(moved, {})) / steps or math.inf
 
-    return tuple(sorted(range(len(index)), key=lambda axis: -stride(axis)))
+    indirect = min((stride(symbol) for symbol in corner if symbol.name.startswith(LOOKED_UP)), default=math.inf)
+    strides = [indirect if step == math.inf else step for step in map(stride, symbols)]
+    return tuple(sorted(range(len(index)), key=lambda axis: -strides[axis]))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 A schedule describes positions as polynomials over its loop counters and the symbol `lane`. How an
 offset depends on `lane` decides the access: not at all, one scalar; with coefficient 1, one vector;
-with another coefficient, a strided vector; in any other way, a gather.
+with another coefficient, a strided vector; in any other way, or through a symbol for a vector, a gather.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -35,14 +35,27 @@ class Indexer:
         self.lane = Symbol("$lane", 0, kernel.lanes - 1)
         self.arguments: list[Symbol] = []
         self._values: dict[Atom, Value] = {}
+        self._vectors: set[Symbol] = set()
         self._names = (f"$n{number}" for number in count())
 
     def bind(self, value: Value, extent: Dim) -> Dim:
-        """A symbol for the scalar `value`, which lies from 0 up to `extent`."""
+        """A symbol for `value`, which lies from 0 up to `extent`."""
         position = dims.counter(next(self._names), extent)
         if symbol := dims.as_symbol(position):
             self._values[symbol] = value
+            if value.vector:
+                self._vectors.add(symbol)
         return position
+
+    def bind_clamped(self, value: Value, extent: Dim) -> Dim:
+        """A symbol for the integer `value`, moved to the nearer end if it is outside `extent`."""
+        last, value = self.value(extent - 1), value.cast(self.kernel.index_type)
+        value = (last < value).select(last, value)
+        return self.bind((value < 0).select(0, value), extent)
+
+    def varies(self, dim: Dim) -> bool:
+        """Whether `dim` may differ from lane to lane."""
+        return self._along_lanes(dim)[1] != 0
 
     def task(self, extents: Sequence[Dim]) -> tuple[Dim, ...]:
         """The running task's place in a grid of `extents`."""
@@ -137,7 +150,7 @@ class Indexer:
 
     def _along_lanes(self, dim: Dim) -> tuple[Dim, Dim | None]:
         """`base` and `stride` with `dim == base + stride * lane`; `stride` is None if there are none."""
-        stride = dims.coefficient(dim, self.lane)
+        stride = dims.coefficient(dim, self.lane) if self._vectors.isdisjoint(dims.symbols_of(dim)) else None
         return (dim, None) if stride is None else (dim - stride * self.lane.dim, stride)
 
     def _terms(self, dim: Dim) -> list[Value]:
