@@ -38,6 +38,7 @@ from ferrule.graph.joining import concatenate, stack
 from ferrule.graph.layer import Layer
 from ferrule.graph.optimizer import Optimizer
 from ferrule.graph.parameters import Parameter, Parameters
+from ferrule.graph.taking import take, take_along_axis
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.training import TrainingGraph
 from ferrule.optimizers import schedules
@@ -88,6 +89,8 @@ __all__ = [
     "sin",
     "sqrt",
     "stack",
+    "take",
+    "take_along_axis",
     "tanh",
     "where",
 ]

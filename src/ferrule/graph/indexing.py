@@ -1,5 +1,7 @@
 """NumPy's subscripts on tensors."""
 
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from ferrule.core import dims
@@ -7,6 +9,7 @@ from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.errors import ArgumentError, OutOfRangeError
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.taking import as_indices
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir.value import Requirement, Value
 from ferrule.ir.views import Slice, require, squeeze
@@ -20,7 +23,21 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     ellipses = [number for number, item in enumerate(items) if item is Ellipsis] or [len(items)]
     if spare < 0 or len(ellipses) > 1:
         raise OutOfRangeError(f"the subscript {index!r} does not fit a tensor of shape {x.shape}.")
+    # Beside an array, an integer counts as one too. Arrays that are not neighbours put their axes first.
+    chosen = [
+        number for number, item in enumerate(items) if not (item is None or item is Ellipsis or isinstance(item, slice))
+    ]
+    has_arrays = not all(isinstance(items[number], Integral | Symbolic) for number in chosen)
     items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * spare
+    if not has_arrays:
+        return _sliced(x, items)
+    axes = tuple(axis for axis, item in enumerate(items) if not (item is None or isinstance(item, slice)))
+    indices = [as_indices(x, items[axis], sum(item is not None for item in items[:axis])) for axis in axes]
+    y = _sliced(x, [slice(None) if axis in axes else item for axis, item in enumerate(items)])
+    return apply("take", y, *indices, axes=axes, destination=axes[0] if chosen[-1] - chosen[0] < len(chosen) else 0)
+
+
+def _sliced(x: Tensor, items: Sequence[Any]) -> Tensor:
     y = apply("slice", x, items=tuple(_setting(item) for item in items if item is not None))
     remaining = iter(y.shape)
     shape = [1 if item is None else next(remaining) for item in items if item is None or isinstance(item, slice)]

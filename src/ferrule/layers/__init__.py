@@ -3,6 +3,7 @@
 from ferrule.layers.activation import Activation, ActivationType, Softmax, SoftmaxOperation
 from ferrule.layers.convolution import Convolution, ConvolutionType
 from ferrule.layers.dropout import Dropout
+from ferrule.layers.embedding import Embedding
 from ferrule.layers.linear import FullyConnected
 from ferrule.layers.loss import Loss, LossReduction, LossType
 from ferrule.layers.normalization import (
@@ -13,6 +14,7 @@ from ferrule.layers.normalization import (
     RMSNormalization,
 )
 from ferrule.layers.pooling import Pooling, PoolingType
+from ferrule.layers.routing import Gather, Scatter, ScatterReduction, Selection
 from ferrule.layers.sequential import Sequential
 
 __all__ = [
@@ -22,7 +24,9 @@ __all__ = [
     "Convolution",
     "ConvolutionType",
     "Dropout",
+    "Embedding",
     "FullyConnected",
+    "Gather",
     "GroupNormalization",
     "InstanceNormalization",
     "LayerNormalization",
@@ -32,6 +36,9 @@ __all__ = [
     "Pooling",
     "PoolingType",
     "RMSNormalization",
+    "Scatter",
+    "ScatterReduction",
+    "Selection",
     "Sequential",
     "Softmax",
     "SoftmaxOperation",

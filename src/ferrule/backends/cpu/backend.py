@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from ferrule.backends.cpu import host, jit, memory
+from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.emitter import emit
 from ferrule.backends.cpu.gemm import trace_contraction
 from ferrule.backends.cpu.launcher import LoadedProgram
 from ferrule.backends.cpu.legalize import legalize
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import Frame
-from ferrule.codegen.loops import trace_loops
+from ferrule.codegen.schedules import trace_group
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
@@ -39,7 +40,8 @@ class CpuCompiler:
 
     def generate(self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None) -> tuple[Launch, str]:
         frame = Frame(group, buffers, self.grid)
-        tasks, work = trace_contraction(frame, self.target) if group.scheduled else trace_loops(frame)
+        contracts = group.scheduled and isinstance(group.scheduled.op, Contraction)
+        tasks, work = trace_contraction(frame, self.target) if contracts else trace_group(frame)
         return frame.finish(tasks, work, emit)
 
     def units(self, sources: Sequence[str]) -> list[str]:
