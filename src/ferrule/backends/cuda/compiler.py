@@ -7,7 +7,7 @@ from ferrule.backends.cuda.emitter import LANES, emit
 from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
 from ferrule.codegen.frame import Frame
-from ferrule.codegen.loops import trace_loops
+from ferrule.codegen.schedules import trace_group
 from ferrule.core import dims
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
@@ -50,7 +50,7 @@ class CudaCompiler:
                 y.op.routine, group.label, arguments, 2, sizes, 1, dims.bound(y.op.work(y)), 0, settings
             ), None
         frame = Frame(group, buffers, self.grid)
-        return frame.finish(*trace_loops(frame), emit)
+        return frame.finish(*trace_group(frame), emit)
 
     def units(self, sources: Sequence[str]) -> list[str]:
         return ["\n".join(sources)] if sources else []  # Starting NVRTC takes as long as several kernels do.
