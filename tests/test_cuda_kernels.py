@@ -19,7 +19,7 @@ def assert_compiles(case, architecture):
     program = compile_function(*lowered(case), CudaCompiler(architecture), Settings.read())
     kernels = {launch.routine for launch in program.launches if launch.settings is None}
     assert all(name.encode() in b"".join(program.code) for name in kernels)
-    assert all(code.startswith(b"\x7fELF") for code in program.code)
+    assert [code[:4] for code in program.code] == [b"\x7fELF"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

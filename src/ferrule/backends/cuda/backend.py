@@ -6,7 +6,8 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda.compiler import CudaCompiler
-from ferrule.backends.cuda.context import Allocation, Context, checked
+from ferrule.backends.cuda.context import Context, checked
+from ferrule.backends.cuda.memory import Allocation
 from ferrule.backends.cuda.convolution import Cudnn
 from ferrule.backends.cuda.cublas import Cublas
 from ferrule.backends.cuda.launcher import LoadedProgram
@@ -29,7 +30,7 @@ class CudaBackend:
     def library(self, name: str) -> Cublas | Cudnn:
         """A library is loaded when a program first needs it."""
         if name not in self._libraries:
-            self._libraries[name] = LIBRARIES[name](int(self.context.capture_stream))
+            self._libraries[name] = LIBRARIES[name](self.context)
         return self._libraries[name]
 
     def free_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Recording launches as a CUDA graph whose edges are their real dependencies, so that small ones overlap."""
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -57,6 +58,19 @@ class CapturedGraph:
             self.handle = checked(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)
+
+    def launch(self) -> None:
+        checked(cu.cuGraphLaunch(self.handle, self._context.stream))
+
+    def seconds(self) -> float:
+        """The best time of a few runs."""
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            self.launch()
+            checked(cu.cuStreamSynchronize(self._context.stream))
+            times.append(time.perf_counter() - start)
+        return min(times)
 
     def __del__(self) -> None:
         if (handle := self.handle) is not None:

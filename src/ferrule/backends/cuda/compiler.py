@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ferrule.backends.cuda import nvrtc
+from ferrule.backends.cuda import nvrtc, transfer
 from ferrule.backends.cuda.emitter import LANES, emit
 from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
@@ -53,7 +53,7 @@ class CudaCompiler:
         return frame.finish(*trace_group(frame), emit)
 
     def units(self, sources: Sequence[str]) -> list[str]:
-        return ["\n".join(sources)] if sources else []  # Starting NVRTC takes as long as several kernels do.
+        return ["\n".join([transfer.SOURCE, *sources])]  # Starting NVRTC takes as long as several kernels do.
 
     def compile(self, unit: str) -> bytes:
         return nvrtc.compile_cubin(unit, self.architecture)

@@ -1,4 +1,4 @@
-"""One GPU as the driver sees it: its context, its streams and its memory."""
+"""One GPU as the driver sees it: its context, its streams and its pool of memory."""
 
 import ctypes
 import os
@@ -57,6 +57,7 @@ class Context:
         self.capturing = Lock()
         """Held while work is recorded on `capture_stream`, or while the whole GPU is waited for."""
         self.retired: list[Callable[[], object]] = []
+        self.spares: list[int] = []
         self._inherited = False
         after_fork(self._disown)
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(device))  # Shared with PyTorch and the like.
@@ -103,30 +104,3 @@ def _make_pool(number: int) -> Any:
     threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
     checked(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(KEPT_BYTES)))
     return pool
-
-
-class Allocation:
-    """Device memory, for work on the context's stream from now on. The context must be current."""
-
-    __slots__ = ("_context", "_lent", "address")
-
-    def __init__(self, context: Context, nbytes: int) -> None:
-        self._context, self._lent, self.address = context, False, 0
-        context.collect()
-        status, pointer = cu.cuMemAllocFromPoolAsync(max(nbytes, 1), context.pool, context.stream)
-        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise OutOfMemoryError(
-                f"{nbytes:,} bytes are needed, but {context.name} has {context.free_bytes():,} free."
-            )
-        self.address = int(checked((status, pointer)))
-
-    def lend(self) -> None:
-        self._lent = True
-
-    def __del__(self) -> None:
-        context, address = self._context, self.address
-        if self._lent:  # Another library may still have work on it queued, on a stream of its own.
-            context.retired.append(lambda: cu.cuMemFreeAsync(address, context.stream))
-        elif address and cu is not None:
-            with suppress(DeviceError), context:
-                cu.cuMemFreeAsync(address, context.stream)

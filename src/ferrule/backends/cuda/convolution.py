@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ferrule.backends.cuda.context import load_library
+from ferrule.backends.cuda.context import Context, load_library
 from ferrule.backends.cuda.install import PACKAGES
 from ferrule.core.errors import DeviceError
 
@@ -15,7 +15,7 @@ ROLES = ("image", "weights", "result")
 
 
 class Cudnn:
-    def __init__(self, stream: int) -> None:
+    def __init__(self, context: Context) -> None:
         for name in ("cudart", "nvrtc", "cublasLt", "cudnn"):  # Else it might take the system's own versions.
             load_library(name)
         try:
@@ -23,7 +23,7 @@ class Cudnn:
         except ImportError as error:
             raise DeviceError(f"cuDNN's Python package is missing. {PACKAGES}") from error
         self._cudnn, self._handle = cudnn, cudnn.create_handle()
-        cudnn.set_stream(self._handle, stream)
+        cudnn.set_stream(self._handle, int(context.capture_stream))
         self._graph = lru_cache(MOST_PLANS)(self._build)
 
     def plan(

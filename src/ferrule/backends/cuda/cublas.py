@@ -4,11 +4,12 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import finalize
 
-from ferrule.backends.cuda.context import load_library
+from ferrule.backends.cuda.context import Context, load_library
+from ferrule.backends.cuda.capture import CapturedGraph, Command
 from ferrule.core.errors import DeviceError
 from ferrule.target.program import ALIGNMENT
 
@@ -17,6 +18,8 @@ TRANSPOSE_A, TRANSPOSE_B = 3, 4
 BATCH_COUNT, BATCH_STRIDE = 5, 6
 WORKSPACE_BYTES, ALIGNMENTS = 1, (5, 6, 7, 8)
 MOST_PRODUCTS = 1024
+# For a small product the library's first guess can take twice the time of its best, so its guesses are timed.
+LARGEST_TIMED, GUESSES, REPEATS = 2**31, 12, 8
 
 
 class _Heuristic(ctypes.Structure):
@@ -30,8 +33,8 @@ class _Heuristic(ctypes.Structure):
 
 
 class Cublas:
-    def __init__(self, stream: int) -> None:
-        self._library, self._stream, self.handle = load_library("cublasLt"), c_void_p(stream), c_void_p()
+    def __init__(self, context: Context) -> None:
+        self._library, self._context, self.handle = load_library("cublasLt"), context, c_void_p()
         self.call("Create", byref(self.handle))
         self._product = lru_cache(MOST_PRODUCTS)(_Product)
 
@@ -53,26 +56,25 @@ class Cublas:
     ) -> Callable[[], None]:
         """What queues the product of a launch on the stream."""
         a, b, result, workspace = map(c_void_p, addresses)
-        alignment = math.gcd(ALIGNMENT, *addresses)
-        product = self._product(self, *sizes, workspace_bytes, alignment, **settings)
-        # The library is column-major, where this product is the transposed one, with `b` first.
-        arguments = [
-            self.handle,
-            product.operation,
-            byref(product.one),
-            b,
-            product.b,
-            a,
-            product.a,
-            byref(product.zero),
-        ]
-        arguments += [result, product.result, result, product.result, byref(product.choice)]
-        arguments += [workspace, c_size_t(workspace_bytes), self._stream]
-        return lambda kept_alive=product: self.call("Matmul", *arguments)  # type: ignore[misc]
+        product = self._product(self, *sizes, workspace_bytes, math.gcd(ALIGNMENT, *addresses), **settings)
+
+        def queue(choice: _Heuristic) -> None:
+            # The library is column-major, where this product is the transposed one, with `b` first.
+            factors = byref(product.one), b, product.b, a, product.a, byref(product.zero)
+            rest = byref(choice), workspace, c_size_t(workspace_bytes), c_void_p(int(self._context.capture_stream))
+            self.call("Matmul", self.handle, product.operation, *factors, *(result, product.result) * 2, *rest)
+
+        def seconds(choice: _Heuristic) -> float:
+            repeated = Command(lambda: [queue(choice) for _ in range(REPEATS)], [], [])
+            return CapturedGraph(self._context, [repeated]).seconds()
+
+        if len(product.choices) > 1:
+            product.choices = [min(product.choices, key=seconds)]
+        return partial(queue, product.choices[0])
 
 
 class _Product:
-    """The descriptors of one size of product, and the algorithm that the library expects to be fastest."""
+    """The descriptors of one size of product, and the algorithms to choose from."""
 
     def __init__(
         self,
@@ -104,8 +106,10 @@ class _Product:
         self.result = layout(rows, columns)
         limits = {WORKSPACE_BYTES: c_uint64(workspace_bytes)} | dict.fromkeys(ALIGNMENTS, c_uint32(alignment))
         preference = cublas.create(self, "MatmulPreference", (), limits)
-        self.choice, found = _Heuristic(), c_int()
+        wanted = GUESSES if batch * rows * columns * depth <= LARGEST_TIMED else 1
+        choices, found = (_Heuristic * wanted)(), c_int()
         problem = self.operation, self.b, self.a, self.result, self.result
-        cublas.call("MatmulAlgoGetHeuristic", cublas.handle, *problem, preference, 1, byref(self.choice), byref(found))
+        cublas.call("MatmulAlgoGetHeuristic", cublas.handle, *problem, preference, wanted, choices, byref(found))
+        self.choices: list[_Heuristic] = choices[: found.value]
         if not found.value:
             raise DeviceError(f"cuBLASLt cannot multiply {batch} matrices of {rows}x{depth} by {depth}x{columns}.")

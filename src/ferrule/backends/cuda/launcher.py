@@ -1,4 +1,4 @@
-"""Running a program: its inputs are copied to fixed slots, one graph is replayed, and its results are copied out."""
+"""Running a program: inputs move to fixed slots, one graph is replayed, and results move to memory of their own."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from ferrule.backends.cuda import transfer
 from ferrule.backends.cuda.capture import CapturedGraph, Command
-from ferrule.backends.cuda.context import Allocation, checked
+from ferrule.backends.cuda.context import checked
 from ferrule.backends.cuda.emitter import LANES, WARPS
+from ferrule.backends.cuda.memory import Allocation
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.target.backend import Data, DeviceArray, Signature
@@ -24,35 +26,50 @@ from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Buffer, Launch, Prog
 if TYPE_CHECKING:
     from ferrule.backends.cuda.backend import CudaBackend
 
-STATUS = Buffer(Slot(Space.STATUS), 0, STATUS_BYTES)
+STATUS_WORDS = STATUS_BYTES // 8
+
+
+class Port(NamedTuple):
+    """A slot that data passes through: `nbytes` of it, if the program uses it at all. A small one is moved by
+    the graph itself, to or from the address in `entry` of the host's table."""
+
+    slot: Slot
+    address: int
+    nbytes: int
+    entry: int
+    small: bool
 
 
 class LoadedProgram:
     def __init__(self, program: Program, backend: CudaBackend) -> None:
         self.program, self.backend, self.context = program, backend, backend.context
         self._calls: WeakSet[ProgramCall] = WeakSet()
-        self._modules: list[Any] = []
-        self.host_status = 0
+        self._releases: list[Callable[[], object]] = []
         sizes = {Slot(Space.INPUT, number): nbytes for number, nbytes in enumerate(program.input_bytes)}
         sizes |= {Slot(Space.OUTPUT, number): nbytes for number, nbytes in enumerate(program.output_bytes)}
-        sizes = {slot: nbytes for slot, nbytes in sizes.items() if slot in program.slots}
-        sizes |= {Slot(Space.CONSTANT): len(program.constants), STATUS.slot: STATUS_BYTES}
-        self._slots = {slot: backend.allocate((nbytes,), DataType.UINT8) for slot, nbytes in sizes.items()}
-        self.addresses = {slot: array.address for slot, array in self._slots.items()}
-        backend.upload(np.frombuffer(program.constants, np.uint8), self._slots[Slot(Space.CONSTANT)])
+        sizes |= {Slot(Space.STATUS): STATUS_BYTES, Slot(Space.CONSTANT): len(program.constants)}
+        self._entries = {slot: STATUS_WORDS + number for number, slot in enumerate(sizes)}
+        self._slots = {slot: backend.allocate((sizes[slot],), DataType.UINT8) for slot in program.slots if slot in sizes}
+        self._addresses = {slot: array.address for slot, array in self._slots.items()}
+        if program.constants:
+            backend.upload(np.frombuffer(program.constants, np.uint8), self._slots[Slot(Space.CONSTANT)])
         with self.context:
-            self._modules = [checked(cu.cuModuleLoadData(code)) for code in program.code]
-            self.host_status = int(checked(cu.cuMemAllocHost(STATUS_BYTES)))
-        ctypes.memset(self.host_status, 0, STATUS_BYTES)
+            self._module = checked(cu.cuModuleLoadData(b"".join(program.code)))
+            self._releases.append(partial(cu.cuModuleUnload, self._module))
+            self._table_address = int(checked(cu.cuMemAllocHost(8 * (STATUS_WORDS + len(sizes)))))
+            self._releases.append(partial(cu.cuMemFreeHost, self._table_address))
+        self.table = (ctypes.c_int64 * (STATUS_WORDS + len(sizes))).from_address(self._table_address)
+        """Host memory that the GPU can reach: the status, and then an entry for each port."""
+        self.table[:] = [0] * len(self.table)
+        self.table[self._entries[Slot(Space.STATUS)]] = self._table_address
 
     def __del__(self) -> None:
-        self.context.retired += [partial(cu.cuModuleUnload, module) for module in self._modules]
-        self.context.retired += [partial(cu.cuMemFreeHost, self.host_status)] if self.host_status else []
+        self.context.retired += self._releases
 
     def bind(self, memory: Mapping[Slot, Any]) -> None:
-        addresses = self.addresses | {slot: array.address for slot, array in memory.items()}
-        if addresses != self.addresses:
-            self.addresses = addresses
+        addresses = self._addresses | {slot: array.address for slot, array in memory.items()}
+        if addresses != self._addresses:
+            self._addresses = addresses
             for call in self._calls:
                 call.forget_graphs()
 
@@ -61,120 +78,116 @@ class LoadedProgram:
         self._calls.add(call)
         return call
 
+    def port(self, slot: Slot, nbytes: int) -> Port:
+        nbytes = nbytes if slot in self._slots else 0
+        return Port(slot, self._addresses.get(slot, 0), nbytes, self._entries[slot], 0 < nbytes <= transfer.LARGEST)
+
+    def transfer(self, port: Port) -> Command:
+        inward, buffer = port.slot.space is Space.INPUT, Buffer(port.slot, 0, port.nbytes)
+        arguments = port.address, self._table_address + 8 * port.entry, port.nbytes, int(inward)
+        queue = partial(self._launch, transfer.KERNEL, transfer.blocks(port.nbytes), transfer.THREADS, arguments)
+        return Command(queue, [buffer], [buffer] * inward)
+
     def command(self, launch: Launch, sizes: Mapping[str, int]) -> Command:
-        stream = self.context.capture_stream
-        addresses = [self.addresses[buffer.slot] + buffer.offset for buffer in launch.buffers]
+        addresses = [self._addresses[buffer.slot] + buffer.offset for buffer in launch.buffers]
         numbers = [dims.evaluate(size, sizes) for size in launch.sizes]
         queue: Callable[[], object]
         if launch.settings is None:
-            queue = partial(
-                self._launch_kernel, launch.routine, (*addresses, *numbers, dims.evaluate(launch.tasks, sizes))
-            )
+            tasks = dims.evaluate(launch.tasks, sizes)
+            blocks = max(math.ceil(tasks / WARPS), 1)
+            queue = partial(self._launch, launch.routine, blocks, WARPS * LANES, (*addresses, *numbers, tasks))
         elif 0 in numbers:  # A sum of no terms, which the libraries refuse.
-            queue = partial(_call, cu.cuMemsetD8Async, addresses[-2], 0, max(launch.buffers[-2].nbytes, 1), stream)
+            queue = partial(self._clear, addresses[-2], launch.buffers[-2].nbytes)
         else:
             library = self.backend.library(launch.routine)
             queue = library.plan(addresses, launch.buffers[-1].nbytes, numbers, **launch.settings)
         return Command(queue, launch.buffers, launch.writes)
 
-    def _launch_kernel(self, name: str, arguments: tuple[int, ...]) -> None:
-        (module,) = self._modules
-        kernel = checked(cu.cuModuleGetFunction(module, name.encode()))
-        shape = max(math.ceil(arguments[-1] / WARPS), 1), 1, 1, WARPS * LANES, 1, 1
+    def _launch(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...]) -> None:
+        kernel = checked(cu.cuModuleGetFunction(self._module, name.encode()))
         parameters = arguments, (ctypes.c_longlong,) * len(arguments)
-        _call(cu.cuLaunchKernel, kernel, *shape, 0, self.context.capture_stream, parameters, 0)
+        checked(cu.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, self.context.capture_stream, parameters, 0))
 
-    def status_commands(self) -> list[Command]:
-        """What brings the status to the host, if the program has one."""
-        if STATUS.slot not in self.program.slots:
-            return []
-        route = self.host_status, self.addresses[STATUS.slot], STATUS_BYTES, self.context.capture_stream
-        return [Command(partial(_call, cu.cuMemcpyDtoHAsync, *route), [STATUS], [])]
-
-
-def _call(function: Callable[..., Any], *arguments: object) -> None:
-    checked(function(*arguments))
+    def _clear(self, address: int, nbytes: int) -> None:
+        checked(cu.cuMemsetD8Async(address, 0, nbytes, self.context.capture_stream))
 
 
 class ProgramCall:
     def __init__(
         self, loaded: LoadedProgram, sizes: Mapping[str, int], inputs: Sequence[Signature], outputs: Sequence[Signature]
     ) -> None:
-        self._loaded, self._sizes, self._context = loaded, sizes, loaded.context
-        self._status = (ctypes.c_int64 * (STATUS_BYTES // 8)).from_address(loaded.host_status)
-
-        def slots(space: Space, signatures: Sequence[Signature]) -> list[tuple[int, int]]:
-            """The address of each, and the bytes to copy: none if the program does not use it."""
-            addresses = [loaded.addresses.get(Slot(space, number), 0) for number in range(len(signatures))]
-            sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in signatures]
-            return [(address, nbytes if address else 0) for address, nbytes in zip(addresses, sizes, strict=True)]
-
-        self._inputs = slots(Space.INPUT, inputs)
-        self._outputs = list(zip(slots(Space.OUTPUT, outputs), outputs, strict=True))
+        self._loaded, self._sizes, self._context, self._signatures = loaded, sizes, loaded.context, outputs
+        self._inputs, self._outputs = (
+            [loaded.port(Slot(space, n), math.prod(shape) * dtype.itemsize) for n, (shape, dtype) in enumerate(arrays)]
+            for space, arrays in ((Space.INPUT, inputs), (Space.OUTPUT, outputs))
+        )
         self.forget_graphs()
 
     def forget_graphs(self) -> None:
         self._step: CapturedGraph | None = None
         self._prepare: CapturedGraph | None = None
 
-    def _capture(self, launches: Sequence[Launch], ending: Sequence[Command] = ()) -> CapturedGraph:
+    def _commands(self, launches: Sequence[Launch]) -> list[Command]:
         with self._context.capturing.held:
-            commands = [self._loaded.command(launch, self._sizes) for launch in launches]
-            return CapturedGraph(self._context, [*commands, *ending])
+            # To choose an algorithm a library may try it, on memory that queued work could still be using.
+            checked(cu.cuStreamSynchronize(self._context.stream))
+            return [self._loaded.command(launch, self._sizes) for launch in launches]
+
+    def _step_commands(self) -> tuple[list[Command], list[Command], list[Command]]:
+        """The transfers in, the launches, and the transfers out."""
+        loaded = self._loaded
+        leaving = [*self._outputs, loaded.port(Slot(Space.STATUS), STATUS_BYTES)]
+        inward, outward = ([loaded.transfer(port) for port in ports if port.small] for ports in (self._inputs, leaving))
+        return inward, self._commands(unroll(loaded.program.step, self._sizes)), outward
 
     def prepare(self) -> None:
-        if self._loaded.program.prepare:
+        if launches := self._loaded.program.prepare:
             with self._context:
-                self._prepare = self._prepare or self._capture(unroll(self._loaded.program.prepare, self._sizes))
-                checked(cu.cuGraphLaunch(self._prepare.handle, self._context.stream))
+                if self._prepare is None:
+                    self._prepare = CapturedGraph(self._context, self._commands(unroll(launches, self._sizes)))
+                self._prepare.launch()
 
     def run(self, inputs: Sequence[Data]) -> tuple[list[Data], int, int]:
         with self._context:
             if self._step is None:
-                self._step = self._capture(
-                    unroll(self._loaded.program.step, self._sizes), self._loaded.status_commands()
-                )
-            self._copy_in(inputs)
-            checked(cu.cuGraphLaunch(self._step.handle, self._context.stream))
-            return self._finish()
+                self._step = CapturedGraph(self._context, [x for part in self._step_commands() for x in part])
+            return self._around(self._step.launch, inputs)
 
     def time(self, inputs: Sequence[Data], seconds: list[float]) -> tuple[list[Data], int, int]:
-        stream = self._context.stream
         with self._context:
-            graphs = [self._capture([launch]) for launch in unroll(self._loaded.program.step, self._sizes)]
-            graphs.append(self._capture([], self._loaded.status_commands()))
-            events = [checked(cu.cuEventCreate(0)) for _ in graphs]
-            self._copy_in(inputs)
-            for graph in graphs:
-                checked(cu.cuGraphUpload(graph.handle, stream))
-            for event, graph in zip(events, graphs, strict=True):
-                checked(cu.cuEventRecord(event, stream))
-                checked(cu.cuGraphLaunch(graph.handle, stream))
-            results = self._finish()
+            inward, launches, outward = self._step_commands()
+            events = [checked(cu.cuEventCreate(0)) for _ in range(len(launches) + 1)]
+            external = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+            marks = [partial(cu.cuEventRecordWithFlags, x, self._context.capture_stream, external) for x in events]
+            steps = [x for launch, mark in zip(launches, marks[1:], strict=True) for x in (launch.queue, mark)]
+            everything = [*(x.queue for x in inward), marks[0], *steps, *(x.queue for x in outward)]
+            graph = CapturedGraph(self._context, [Command(lambda: [queue() for queue in everything], [], [])])
+            results = self._around(graph.launch, inputs)
             seconds += [checked(cu.cuEventElapsedTime(*pair)) / 1000 for pair in pairwise(events)]
             self._context.retired += [partial(cu.cuEventDestroy, event) for event in events]
             return results
 
-    def _copy_in(self, inputs: Sequence[Data]) -> None:
-        stream = self._context.stream
-        for (slot, nbytes), array in zip(self._inputs, inputs, strict=True):
-            if not nbytes:
-                continue
-            if isinstance(array, DeviceArray):
-                checked(cu.cuMemcpyDtoDAsync(slot, array.address, nbytes, stream))
-            else:
-                checked(cu.cuMemcpyHtoDAsync(slot, array.ctypes.data, nbytes, stream))
-
-    def _finish(self) -> tuple[list[Data], int, int]:
-        """Copy the results to memory of their own, which is found while the GPU is still busy, and wait."""
-        context, gpu = self._context, self._loaded.backend.gpu
-        outputs: list[Data] = []
+    def _around(self, launch: Callable[[], None], inputs: Sequence[Data]) -> tuple[list[Data], int, int]:
+        """Bring the inputs in, `launch`, take the results out, and wait."""
+        context, table, stream = self._context, self._loaded.table, self._context.stream
+        results = [Allocation(context, port.nbytes) for port in self._outputs]
         try:
-            for (slot, nbytes), (shape, dtype) in self._outputs:
-                memory = Allocation(context, nbytes)
-                if nbytes:
-                    checked(cu.cuMemcpyDtoDAsync(memory.address, slot, nbytes, context.stream))
-                outputs.append(DeviceArray(memory.address, shape, dtype, gpu, memory))
+            for port, memory in zip(self._outputs, results, strict=True):
+                table[port.entry] = memory.address
+            for port, array in zip(self._inputs, inputs, strict=True):
+                if isinstance(array, DeviceArray):
+                    table[port.entry] = array.address
+                    if port.nbytes and not port.small:
+                        checked(cu.cuMemcpyDtoDAsync(port.address, array.address, port.nbytes, stream))
+                elif port.nbytes:
+                    table[port.entry] = 0
+                    checked(cu.cuMemcpyHtoDAsync(port.address, array.ctypes.data, port.nbytes, stream))
+            launch()
+            outputs: list[Data] = []
+            for port, memory, (shape, dtype) in zip(self._outputs, results, self._signatures, strict=True):
+                if port.nbytes and not port.small:
+                    checked(cu.cuMemcpyDtoDAsync(memory.address, port.address, port.nbytes, stream))
+                outputs.append(DeviceArray(memory.address, shape, dtype, self._loaded.backend.gpu, memory))
         finally:
-            checked(cu.cuStreamSynchronize(context.stream))
-        return outputs, self._status[0], self._status[ALIGNMENT // 8]
+            checked(cu.cuStreamSynchronize(stream))
+        return outputs, table[0], table[ALIGNMENT // 8]

@@ -1,0 +1,102 @@
+"""Scaled dot-product attention, in tiles of queries so that its memory grows with the length, not its square."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ferrule.core import dims
+from ferrule.core.dims import Dim
+from ferrule.core.dtypes import DataType
+from ferrule.ir import elementwise as each
+from ferrule.ir import random
+from ferrule.ir.autodiff import backpropagate
+from ferrule.ir.composite import Composite
+from ferrule.ir.elementwise import cast, where
+from ferrule.ir.leaves import Iota, literal
+from ferrule.ir.matmul import matmul, swap
+from ferrule.ir.normalization import Softmax
+from ferrule.ir.reductions import reduce, total
+from ferrule.ir.scan import scan
+from ferrule.ir.value import TensorType, Value
+from ferrule.ir.views import Identity, Slice, broadcast, move_axis, pad, reshape
+
+TILE = 128  # Queries whose scores exist at one time.
+
+
+@dataclass(frozen=True)
+class SoftmaxOrZeros(Softmax):
+    """A softmax that gives zeros, not NaN, where every score is -infinity: for a query that sees no key."""
+
+    def decompose(self, x: Value) -> Value:
+        if x.shape[self.axis] == 0:
+            return x
+        peak = reduce(each.maximum, x, [self.axis])
+        blind = each.equal(peak, -math.inf)
+        powers = each.exp(x - where(blind, 0, peak))
+        return powers * where(blind, 0, 1 / total(powers, [self.axis]))
+
+
+@dataclass(frozen=True)
+class Attending(Composite):
+    """The settings of attention and of its gradient. Both take these operands first:
+
+    - queries (batch, groups, heads in a group, queries, size), keys (batch, groups, keys, size), and values
+      (batch, groups, keys, width);
+    - the position of the first query, an int64; with `causal`, a query sees no later key, except the last `unmasked`;
+    - a key for the random numbers of `dropout`;
+    - masks of the queries' rank, that broadcast to (..., queries, keys): Booleans that allow, or floats to add.
+    """
+
+    scale: float
+    causal: bool
+    unmasked: int
+    dropout: float
+
+    def attend(self, q: Value, k: Value, v: Value, offset: Value, key: Value, *masks: Value) -> Value:
+        length = q.shape[3]
+        rows = reshape(Iota(length, DataType.INT64)(), (1, 1, 1, length, 1))
+        if self.causal:
+            # What no query sees may hold anything, as the unused part of a cache does. It must not reach a sum.
+            seen = reshape(self._visible(k, offset + (length - 1)), (k.shape[2], 1))
+            k, v = (x if _is_zero(offset) and length == k.shape[2] else where(seen, x, 0) for x in (k, v))
+        if dims.at_most(length, TILE):
+            return self._tile(q, k, v, offset, key, rows, masks)
+
+        moving = [mask for mask in masks if mask.shape[3] != 1]
+
+        def step(carries: list[Value], elements: list[Value]) -> tuple[list[Value], list[Value]]:
+            tiled = dict(zip(moving, elements[2:], strict=True))
+            return [], [self._tile(elements[0], k, v, offset, key, elements[1], tuple(tiled.get(x, x) for x in masks))]
+
+        _, (tiles,) = scan(step, [], [_in_tiles(x) for x in (q, rows, *moving)])
+        joined = reshape(move_axis(tiles, 0, 3), (*q.shape[:3], tiles.shape[0] * TILE, v.shape[3]))
+        return Slice((0,) * 5, (1,) * 5, (*q.shape[:4], v.shape[3]))(joined)
+
+    def _visible(self, k: Value, position: Value) -> Value:
+        """Along a last axis of keys: whether the query at `position` may see each."""
+        keys = Iota(k.shape[2], DataType.INT32)()
+        earlier = keys <= cast(each.minimum(each.maximum(position, -1), 2**31 - 1), DataType.INT32)
+        return earlier | (keys >= cast(each.add(k.shape[2], -self.unmasked), DataType.INT32)) if self.unmasked else earlier
+
+    def _tile(self, q: Value, k: Value, v: Value, offset: Value, key: Value, rows: Value, masks: tuple[Value, ...]) -> Value:
+        """Attention for the queries `q`, whose numbers are `rows`. The heads of a group share one product."""
+        stacked = (*q.shape[:2], q.shape[2] * q.shape[3])
+        scores = reshape(matmul(reshape(q, (*stacked, q.shape[4])), swap(k)), (*q.shape[:4], k.shape[2])) * self.scale
+        for mask in (*masks, *([self._visible(k, offset + rows)] if self.causal else [])):
+            scores = where(mask, scores, -math.inf) if mask.dtype is DataType.BOOL else scores + mask
+        weights = SoftmaxOrZeros(4)(scores)
+        if self.dropout:  # Each query has its own stream, so that the tiles do not change the numbers.
+            streams = random.derive(key, cast(rows, DataType.UINT64))
+            dropped = random.bernoulli(streams, (*q.shape[:3], 1, k.shape[2]), self.dropout)
+            weights = weights * where(dropped, 0, literal(1 / (1 - self.dropout), weights.dtype))
+        return reshape(matmul(reshape(weights, (*stacked, k.shape[2])), v), (*q.shape[:4], v.shape[3]))
+
+
+def _is_zero(x: Value) -> bool:
+    return x.op == literal(0, x.dtype).op
+
+
+def _in_tiles(x: Value) -> Value:
+    """`x` with its axis of queries cut into tiles, which become a new first axis. Zeros fill the last."""
+    tiles: Dim = dims.ceildiv(x.shape[3], TILE)
+    whole = pad(x, (0,) * 5, (*x.shape[:3], tiles * TILE, x.shape[4]))
+    return move_axis(reshape(whole, (*x.shape[:3], tiles, TILE, x.shape[4])), 3, 0)
