@@ -8,7 +8,6 @@ from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
 from ferrule.ir import elementwise as each
 from ferrule.ir import random
-from ferrule.ir.autodiff import backpropagate
 from ferrule.ir.composite import Composite
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.leaves import Iota, literal
@@ -17,7 +16,7 @@ from ferrule.ir.normalization import Softmax
 from ferrule.ir.reductions import reduce, total
 from ferrule.ir.scan import scan
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import Identity, Slice, broadcast, move_axis, pad, reshape
+from ferrule.ir.views import Slice, move_axis, pad, reshape
 
 TILE = 128  # Queries whose scores exist at one time.
 
@@ -36,8 +35,8 @@ class SoftmaxOrZeros(Softmax):
 
 
 @dataclass(frozen=True)
-class Attending(Composite):
-    """The settings of attention and of its gradient. Both take these operands first:
+class Attention(Composite):
+    """softmax(scale * q @ k.T + masks) @ v. Its operands are:
 
     - queries (batch, groups, heads in a group, queries, size), keys (batch, groups, keys, size), and values
       (batch, groups, keys, width);
@@ -51,13 +50,16 @@ class Attending(Composite):
     unmasked: int
     dropout: float
 
-    def attend(self, q: Value, k: Value, v: Value, offset: Value, key: Value, *masks: Value) -> Value:
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *others: TensorType) -> TensorType:
+        return replace(q, shape=(*q.shape[:4], v.shape[3]))
+
+    def decompose(self, q: Value, k: Value, v: Value, offset: Value, key: Value, *masks: Value) -> Value:
         length = q.shape[3]
         rows = reshape(Iota(length, DataType.INT64)(), (1, 1, 1, length, 1))
-        if self.causal:
+        if self.causal and not (offset.op == literal(0, offset.dtype).op and length == k.shape[2]):
             # What no query sees may hold anything, as the unused part of a cache does. It must not reach a sum.
             seen = reshape(self._visible(k, offset + (length - 1)), (k.shape[2], 1))
-            k, v = (x if _is_zero(offset) and length == k.shape[2] else where(seen, x, 0) for x in (k, v))
+            k, v = where(seen, k, 0), where(seen, v, 0)
         if dims.at_most(length, TILE):
             return self._tile(q, k, v, offset, key, rows, masks)
 
@@ -75,9 +77,11 @@ class Attending(Composite):
         """Along a last axis of keys: whether the query at `position` may see each."""
         keys = Iota(k.shape[2], DataType.INT32)()
         earlier = keys <= cast(each.minimum(each.maximum(position, -1), 2**31 - 1), DataType.INT32)
-        return earlier | (keys >= cast(each.add(k.shape[2], -self.unmasked), DataType.INT32)) if self.unmasked else earlier
+        return earlier | (keys >= k.shape[2] - self.unmasked) if self.unmasked else earlier
 
-    def _tile(self, q: Value, k: Value, v: Value, offset: Value, key: Value, rows: Value, masks: tuple[Value, ...]) -> Value:
+    def _tile(
+        self, q: Value, k: Value, v: Value, offset: Value, key: Value, rows: Value, masks: tuple[Value, ...]
+    ) -> Value:
         """Attention for the queries `q`, whose numbers are `rows`. The heads of a group share one product."""
         stacked = (*q.shape[:2], q.shape[2] * q.shape[3])
         scores = reshape(matmul(reshape(q, (*stacked, q.shape[4])), swap(k)), (*q.shape[:4], k.shape[2])) * self.scale
@@ -89,10 +93,6 @@ class Attending(Composite):
             dropped = random.bernoulli(streams, (*q.shape[:3], 1, k.shape[2]), self.dropout)
             weights = weights * where(dropped, 0, literal(1 / (1 - self.dropout), weights.dtype))
         return reshape(matmul(reshape(weights, (*stacked, k.shape[2])), v), (*q.shape[:4], v.shape[3]))
-
-
-def _is_zero(x: Value) -> bool:
-    return x.op == literal(0, x.dtype).op
 
 
 def _in_tiles(x: Value) -> Value:

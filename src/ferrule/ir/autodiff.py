@@ -1,6 +1,7 @@
 """Reverse-mode differentiation. Gradients are ordinary values, so they can be differentiated again."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ferrule.core.errors import CompilerError
@@ -9,9 +10,19 @@ from ferrule.ir.value import Value, ancestry, originating
 from ferrule.ir.views import full
 
 
+@dataclass(frozen=True)
+class _OlderThan:
+    """The values that were made before number `serial`, and so cannot depend on it."""
+
+    serial: int
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Value) and value.serial < self.serial
+
+
 def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> list[Value | None]:
     """The gradient of each of `sources`, given that of each result in `seeds`; None where none flows."""
-    order = ancestry(seeds)
+    order = ancestry(seeds, _OlderThan(min((source.serial for source in sources), default=0)))
     affected = set(sources)
     for value in order:
         if value.dtype.is_float and not affected.isdisjoint(value.operands):

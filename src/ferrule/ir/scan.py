@@ -18,7 +18,7 @@ from ferrule.ir.leaves import Input
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.parts import Bundle, parts
 from ferrule.ir.value import Primitive, Requirement, TensorType, Value, ancestry, rebuild
-from ferrule.ir.views import Broadcast, Identity, reshape
+from ferrule.ir.views import Broadcast, Identity, Transpose, reshape
 
 Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
@@ -116,14 +116,14 @@ class _Backward:
         totals: dict[Value, int] = {}
         for gradient in filter(None, of_shared):
             if factors := _factors(gradient):
-                stacked.update(dict.fromkeys(factors))
+                stacked.update(dict.fromkeys(x for x in factors if x not in self.elements))
             elif totals.setdefault(gradient, len(carries)) == len(carries):
                 self.first.append(or_zeros(None, gradient))
                 self.carried.append(_placeholder(gradient, 0))
                 carries.append(self.carried[-1] + gradient)
         outputs = rebuild([*carries, *stacked], self.kept)
         last, rows = _close(self.first, self.carried, self.sequences, self.elements, outputs, not self.op.reverse)
-        stacks = dict(zip(stacked, rows, strict=True))
+        stacks = dict(zip([*self.elements, *stacked], [*self.sequences, *rows], strict=True))
 
         def of_all_steps(gradient: Value) -> Value:
             if factors := _factors(gradient):
@@ -140,9 +140,11 @@ class _Backward:
 
 def _factors(gradient: Value) -> tuple[Value, Value] | None:
     """`a` and `b`, if `gradient` is a.T @ b. The sum of that over all steps is one deep product, after the loop."""
-    if isinstance(gradient.op, MatMul) and gradient.ndim == 2:
-        return swap(gradient.operands[0]), gradient.operands[1]
-    return None
+    if not (isinstance(gradient.op, MatMul) and gradient.ndim == 2 and isinstance(gradient.operands[0].op, Transpose)):
+        return None
+    turned, b = gradient.operands
+    (a,) = turned.operands
+    return a.operands[0] if a.op == Identity() else a, b
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,8 +30,15 @@ class Loop:
 
     @property
     def outputs(self) -> list[int]:
-        """The numbers of the body's outputs that have to be computed."""
-        return sorted({*range(self.scan[0].carries), *self.results})
+        """The numbers of the body's outputs that have to be computed: the results, and the carries that they read."""
+        op, _ = self.scan
+        wanted: set[int] = set()
+        pending = set(self.results)
+        while pending:
+            wanted |= pending
+            read = (Function.inputs_behind(op.body.function.outputs[number]) for number in pending)
+            pending = {number for numbers in read for number in numbers if number < op.carries} - wanted
+        return sorted(wanted)
 
     def body(self) -> Function:
         function = self.scan[0].body.function
@@ -55,6 +62,7 @@ class Loop:
             Slot(Space.PREPARED): workspace.part(body.arena_bytes, body.prepared_bytes),
         }
         tracks: dict[Slot, Track] = {}
+        leaving: dict[int, Track] = {}
         used = body.arena_bytes + body.prepared_bytes
         for number, (operand, buffer) in enumerate(zip(y.operands, operands, strict=True)):
             slot = Slot(Space.INPUT, number)
@@ -62,14 +70,14 @@ class Loop:
                 size = operand.type.nbytes
                 even, odd = workspace.part(used, size), workspace.part(used + aligned(size), size)
                 tracks[slot] = Track((odd, even), first=buffer)
-                tracks[Slot(Space.OUTPUT, number)] = Track((even, odd), last=results.get(number))
+                leaving[number] = Track((even, odd), last=results.get(number))
                 used += 2 * aligned(size)
             elif number < op.carries + op.sequences:
                 tracks[slot] = _along(operand, buffer)
             else:
                 fixed[slot] = buffer
-        for position, number in list(enumerate(self.outputs))[op.carries :]:
-            tracks[Slot(Space.OUTPUT, position)] = _along(self.results[number], results[number])
+        for position, number in enumerate(self.outputs):
+            tracks[Slot(Space.OUTPUT, position)] = leaving.get(number) or _along(self.results[number], results[number])
         fixed |= {slot: Buffer(Slot(Space.TRACK, number), 0, 0) for number, slot in enumerate(tracks)}
 
         def move(buffer: Buffer) -> Buffer:

@@ -7,10 +7,10 @@ from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda.compiler import CudaCompiler
 from ferrule.backends.cuda.context import Context, checked
-from ferrule.backends.cuda.memory import Allocation
 from ferrule.backends.cuda.convolution import Cudnn
 from ferrule.backends.cuda.cublas import Cublas
 from ferrule.backends.cuda.launcher import LoadedProgram
+from ferrule.backends.cuda.memory import Allocation
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import DeviceArray
 from ferrule.target.program import Program

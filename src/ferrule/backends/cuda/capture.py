@@ -25,6 +25,11 @@ class Command(NamedTuple):
         return any(a.overlaps(b) for a, b in pairs)
 
 
+def in_a_row(queues: Sequence[Callable[[], object]]) -> Command:
+    """One command, whose parts run strictly one after another."""
+    return Command(lambda: [queue() for queue in queues], [], [])
+
+
 def dependencies(commands: Sequence[Command]) -> list[list[int]]:
     """For each command, the fewest earlier ones that it must wait for."""
     waits: list[list[int]] = []

@@ -3,14 +3,13 @@
 import ctypes
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from ferrule.backends.cuda.install import HARDWARE, PACKAGES
-from ferrule.core.errors import DeviceError, OutOfMemoryError
+from ferrule.core.errors import DeviceError
 from ferrule.core.locks import Lock, after_fork
 
 OLDEST_DRIVER = 13000

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 from typing import Any
 from weakref import finalize
 
+from ferrule.backends.cuda.capture import CapturedGraph, in_a_row
 from ferrule.backends.cuda.context import Context, load_library
-from ferrule.backends.cuda.capture import CapturedGraph, Command
 from ferrule.core.errors import DeviceError
 from ferrule.target.program import ALIGNMENT
 
@@ -65,8 +65,7 @@ class Cublas:
             self.call("Matmul", self.handle, product.operation, *factors, *(result, product.result) * 2, *rest)
 
         def seconds(choice: _Heuristic) -> float:
-            repeated = Command(lambda: [queue(choice) for _ in range(REPEATS)], [], [])
-            return CapturedGraph(self._context, [repeated]).seconds()
+            return CapturedGraph(self._context, [in_a_row([partial(queue, choice)] * REPEATS)]).seconds()
 
         if len(product.choices) > 1:
             product.choices = [min(product.choices, key=seconds)]

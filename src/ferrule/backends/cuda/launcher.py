@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda import transfer
-from ferrule.backends.cuda.capture import CapturedGraph, Command
+from ferrule.backends.cuda.capture import CapturedGraph, Command, in_a_row
 from ferrule.backends.cuda.context import checked
 from ferrule.backends.cuda.emitter import LANES, WARPS
 from ferrule.backends.cuda.memory import Allocation
@@ -49,7 +49,9 @@ class LoadedProgram:
         sizes |= {Slot(Space.OUTPUT, number): nbytes for number, nbytes in enumerate(program.output_bytes)}
         sizes |= {Slot(Space.STATUS): STATUS_BYTES, Slot(Space.CONSTANT): len(program.constants)}
         self._entries = {slot: STATUS_WORDS + number for number, slot in enumerate(sizes)}
-        self._slots = {slot: backend.allocate((sizes[slot],), DataType.UINT8) for slot in program.slots if slot in sizes}
+        self._slots = {
+            slot: backend.allocate((sizes[slot],), DataType.UINT8) for slot in program.slots if slot in sizes
+        }
         self._addresses = {slot: array.address for slot, array in self._slots.items()}
         if program.constants:
             backend.upload(np.frombuffer(program.constants, np.uint8), self._slots[Slot(Space.CONSTANT)])
@@ -161,7 +163,7 @@ class ProgramCall:
             marks = [partial(cu.cuEventRecordWithFlags, x, self._context.capture_stream, external) for x in events]
             steps = [x for launch, mark in zip(launches, marks[1:], strict=True) for x in (launch.queue, mark)]
             everything = [*(x.queue for x in inward), marks[0], *steps, *(x.queue for x in outward)]
-            graph = CapturedGraph(self._context, [Command(lambda: [queue() for queue in everything], [], [])])
+            graph = CapturedGraph(self._context, [in_a_row(everything)])
             results = self._around(graph.launch, inputs)
             seconds += [checked(cu.cuEventElapsedTime(*pair)) / 1000 for pair in pairwise(events)]
             self._context.retired += [partial(cu.cuEventDestroy, event) for event in events]

@@ -28,7 +28,9 @@ class Allocation:
                 return
         status, pointer = cu.cuMemAllocFromPoolAsync(max(nbytes, ALIGNMENT), context.pool, context.stream)
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise OutOfMemoryError(f"{nbytes:,} bytes are needed, but {context.name} has {context.free_bytes():,} free.")
+            raise OutOfMemoryError(
+                f"{nbytes:,} bytes are needed, but {context.name} has {context.free_bytes():,} free."
+            )
         self.address = int(checked((status, pointer)))
 
     def lend(self) -> None:

@@ -1,0 +1,238 @@
+"""The long short-term memory."""
+
+from collections.abc import Callable, Sequence
+from enum import auto
+from functools import partial
+from typing import Any
+
+from ferrule.core.arguments import Choice, flag, integer, number
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
+from ferrule.graph.initializers import by_fan_in
+from ferrule.graph.joining import concatenate, stack
+from ferrule.graph.layer import Layer
+from ferrule.graph.operations import Context, operation
+from ferrule.graph.tensor import Tensor, apply, apply_many, tensors
+from ferrule.ir.checks import CheckRange
+from ferrule.ir.elementwise import cast, where
+from ferrule.ir.leaves import Iota
+from ferrule.ir.matmul import matmul, swap
+from ferrule.ir.scan import scan
+from ferrule.ir.value import Value
+from ferrule.ir.views import Slice, assume_shape, full, reshape
+from ferrule.layers.activation import Activation, activation
+from ferrule.layers.sources import fixed_length, floats
+
+Function = str | Activation | tuple[str, float | None, float | None]
+
+
+class LSTMResultMode(Choice):
+    """What `LSTM` returns."""
+
+    OUTPUT = auto()
+    OUTPUT_AND_STATES = auto()
+
+
+class LSTM(Layer):
+    """A stack of `layer_count` LSTMs, taking (batch, length, features) to (batch, length, directions * hidden_size).
+
+    With z = weight_ih @ x + bias_ih + weight_hh @ h + bias_hh cut into four, peephole weights P, the four
+    `gate_activations` A and the `output_activation` B, a step is
+
+        i = A0(z0 + P0 * c)    f = A1(z1 + P1 * c)    g = A2(z2 + P2 * c)
+        c = f * c + i * g      o = A3(z3 + P3 * c)    h = o * B(c)
+
+    An activation is a name or an `Activation`. `peepholes` is one flag, or one for each gate.
+
+    `state` is (h, c), each (layer_count * directions, batch, hidden_size), and by default zeros. Beyond its entry in
+    `lengths`, a sample outputs zeros and keeps its state. Without `batch_first`, the first two axes of input and
+    output change places. Without `return_sequences`, the output has length 1, and holds each direction's last h.
+    `result_mode="output_and_states"` gives (output, h, c). `dropout` acts between the layers.
+
+    Parameters are named as in `torch.nn.LSTM`; P is `weight_peephole_l0` and so on, with a row for each peephole.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        layer_count: int = 1,
+        bidirectional: bool = False,
+        bias: bool = True,
+        batch_first: bool = True,
+        dropout: float = 0,
+        peepholes: bool | Sequence[bool] = False,
+        return_sequences: bool = True,
+        result_mode: LSTMResultMode | str = "output",
+        gate_activations: Sequence[Function] = ("sigmoid", "sigmoid", "tanh", "sigmoid"),
+        output_activation: Function = "tanh",
+        init: Any = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        each_gate = peepholes if isinstance(peepholes, Sequence) else [peepholes] * 4
+        self._settings = {
+            "hidden_size": integer("hidden_size", hidden_size, least=1),
+            "layer_count": integer("layer_count", layer_count, least=1),
+            "bidirectional": flag("bidirectional", bidirectional),
+            "bias": flag("bias", bias),
+            "batch_first": flag("batch_first", batch_first),
+            "dropout": number("dropout", dropout, least=0, below=1),
+            "peepholes": _four("peepholes", each_gate, partial(flag, "peepholes")),
+            "return_sequences": flag("return_sequences", return_sequences),
+            "result_mode": LSTMResultMode(result_mode),
+            "gate_activations": _four("gate_activations", gate_activations, _function),
+            "output_activation": _function(output_activation),
+            "init": init,
+        }
+        if dropout and layer_count == 1:
+            raise ArgumentError(
+                "dropout acts between layers, so it has no effect with layer_count=1. Add a Dropout layer."
+            )
+
+    def forward(self, x: Tensor, state: Sequence[Tensor] | None = None, lengths: Any = None) -> Any:
+        settings = self._settings
+        form = "(batch, length, features)" if settings["batch_first"] else "(length, batch, features)"
+        fixed_length(x, -1, "features", form, least_rank=3)
+        if x.ndim != 3:
+            raise ShapeError(f"the input must have shape {form}, but has {x.shape}.")
+        x = x.swapaxes(0, 1) if settings["batch_first"] else x
+        directions = 1 + settings["bidirectional"]
+        first = self._first_states(x, state, settings["layer_count"] * directions)
+        limits = {} if lengths is None else {"lengths": tensors(x, lengths)[1]}
+        last: list[tuple[Tensor, ...]] = []
+        for layer in range(settings["layer_count"]):
+            if layer and settings["dropout"]:
+                x = apply("dropout", x, rate=settings["dropout"], seed=None)
+            for reverse in (False, True)[:directions]:
+                given = {name: states[len(last)] for name, states in first.items()}
+                last.append(self._run(x, f"_l{layer}{'_reverse' * reverse}", reverse, given | limits))
+            x = concatenate([output for output, _, _ in last[-directions:]], -1)
+        if not settings["return_sequences"]:
+            x = concatenate([h for _, h, _ in last[-directions:]], -1)[None]
+        output = x.swapaxes(0, 1) if settings["batch_first"] else x
+        if settings["result_mode"] is LSTMResultMode.OUTPUT:
+            return output
+        return output, stack([h for _, h, _ in last]), stack([c for _, _, c in last])
+
+    def _first_states(self, x: Tensor, state: Sequence[Tensor] | None, count: int) -> dict[str, Tensor]:
+        if state is None:
+            return {}
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise DataTypeError(f"state must be a pair (h, c), but is {state!r}.")
+        states = dict(zip("hc", tensors(x, *state)[1:], strict=True))
+        shape = (count, x.shape[1], self._settings["hidden_size"])
+        for name, given in states.items():
+            if given.ndim != 3 or given.shape[::2] != shape[::2]:
+                raise ShapeError(
+                    f"{name} must be (layer_count * directions, batch, hidden_size) = {shape}, but is {given.shape}."
+                )
+        return states
+
+    def _run(self, x: Tensor, suffix: str, reverse: bool, optional: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """One direction of one layer: its output, and its last h and c."""
+        settings, hidden = self._settings, self._settings["hidden_size"]
+        default = by_fan_in(hidden)
+        init = default if settings["init"] is None else settings["init"]
+        weights = [
+            self.parameter(f"weight_{kind}{suffix}", (4 * hidden, n), init)
+            for kind, n in (("ih", x.shape[2]), ("hh", hidden))
+        ]
+        for kind in ("ih", "hh") if settings["bias"] else ():
+            optional[f"bias_{kind}"] = self.parameter(f"bias_{kind}{suffix}", (4 * hidden,), default)
+        if any(settings["peepholes"]):
+            optional["peephole"] = self.parameter(
+                f"weight_peephole{suffix}", (sum(settings["peepholes"]), hidden), default
+            )
+        return apply_many(
+            "lstm",
+            x,
+            *weights,
+            *optional.values(),
+            optional=tuple(optional),
+            reverse=reverse,
+            peepholes=settings["peepholes"],
+            activations=(*settings["gate_activations"], settings["output_activation"]),
+        )
+
+
+def _four(name: str, items: Any, check: Callable[[Any], Any]) -> tuple[Any, ...]:
+    if not isinstance(items, tuple | list) or len(items) != 4:
+        raise ArgumentError(f"{name} needs an entry for each of the four gates, but is {items!r}.")
+    return tuple(map(check, items))
+
+
+def _function(given: Any) -> tuple[Any, ...]:
+    """An activation's type, a and b."""
+    layer = (
+        given
+        if isinstance(given, Activation)
+        else Activation(*given)
+        if isinstance(given, tuple)
+        else Activation(given)
+    )
+    return tuple(layer.descriptor.values())
+
+
+@operation("lstm")
+def _lstm(
+    context: Context,
+    x: Value,
+    input_weight: Value,
+    hidden_weight: Value,
+    *others: Value,
+    optional: tuple[str, ...],
+    reverse: bool,
+    peepholes: tuple[bool, ...],
+    activations: tuple[tuple[str, float | None, float | None], ...],
+) -> tuple[Value, ...]:
+    """One direction of one layer, on (length, batch, features). `optional` names the `others`."""
+    given = dict(zip(optional, others, strict=True))
+    lengths = given.pop("lengths", None)
+    dtype, (x, input_weight, hidden_weight, *widened) = floats(x, input_weight, hidden_weight, *given.values())
+    given = dict(zip(given, widened, strict=True))
+    _steps, batch, _ = x.shape
+    shape = (batch, hidden_weight.shape[1])
+    message = f"the state must have the input's batch, of {batch}."
+    first = [assume_shape(given[name], shape, message) if name in given else full(shape, 0, x.dtype) for name in "hc"]
+    active = [] if lengths is None else [_active(lengths, x)]
+    x = where(active[0], x, 0) if active else x  # Padding may hold anything.
+    # The input's share of the gates does not depend on the state, so it is one large product before the loop.
+    driven = matmul(x, swap(input_weight))
+    driven = driven + (given["bias_ih"] + given["bias_hh"]) if "bias_ih" in given else driven
+    recurrent = swap(hidden_weight)
+
+    def activate(number: int, z: Value) -> Value:
+        kind, a, b = activations[number]
+        return activation(context, z, type=kind, a=a, b=b)
+
+    def step(carries: list[Value], elements: list[Value]) -> tuple[list[Value], list[Value]]:
+        h, c = carries
+        gates = matmul(h, recurrent) + elements[0]
+
+        def gate(number: int, cell: Value) -> Value:
+            z = Slice((0, number * shape[1]), (1, 1), shape)(gates)
+            if peepholes[number]:
+                z += Slice((sum(peepholes[:number]), 0), (1, 1), (1, shape[1]))(given["peephole"]) * cell
+            return activate(number, z)
+
+        new_c = gate(1, c) * c + gate(0, c) * gate(2, c)
+        output = new_h = gate(3, new_c) * activate(4, new_c)
+        for live in elements[1:]:
+            output, new_h, new_c = where(live, output, 0), where(live, new_h, h), where(live, new_c, c)
+        return [new_h, new_c], [output, gates]  # With the gates kept, the gradient need not multiply again.
+
+    last, (outputs, _) = scan(step, first, [driven, *active], reverse=reverse)
+    return tuple(cast(result, dtype) for result in (outputs, *last))
+
+
+def _active(lengths: Value, x: Value) -> Value:
+    """(length, batch, 1): whether each step lies within its sample."""
+    steps, batch, _ = x.shape
+    if not lengths.dtype.is_integer:
+        raise DataTypeError(f"lengths must be integers, but are {lengths.type}.")
+    lengths = assume_shape(
+        lengths, (batch,), f"lengths must have one entry for each of {batch} samples, but have shape {lengths.shape}."
+    )
+    lengths = cast(CheckRange("length", 0, steps + 1)(lengths), DataType.INT64)
+    return reshape(Iota(steps, DataType.INT64)(), (steps, 1, 1)) < reshape(lengths, (batch, 1))
