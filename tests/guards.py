@@ -8,6 +8,7 @@ import ctypes
 import math
 import mmap
 import os
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from ferrule.backends.cpu import launcher
 from ferrule.passes import memory
 from ferrule.runtime.device import backend_of
 from ferrule.runtime.plan import Plan
-from ferrule.target.program import ALIGNMENT, Space, buffers_of
+from ferrule.target.program import ALIGNMENT, Space, buffers_of, unroll
 
 POISON = 0xFF  # NaN in every float type.
 GUARD = ALIGNMENT
@@ -33,7 +34,7 @@ class Guards:
     def __init__(self, backend):
         self._backend, self._allocate = backend, backend.allocate
         self._margins = []
-        self._plans = set()
+        self._launches = defaultdict(list)  # By site.
 
     def on_host(self, shape, dtype):
         nbytes = math.prod(shape) * dtype.itemsize
@@ -61,10 +62,9 @@ class Guards:
     def check(self):
         for margin in self._margins:
             assert (margin() == POISON).all(), "a kernel wrote outside an allocation"
-        for site in {plan._site for plan in self._plans}:
+        for site, launches in self._launches.items():
             stray = self._backend.download(site.arena) != POISON
-            programs = [plan.program for plan in self._plans if plan._site is site]
-            for buffer in buffers_of(work for program in programs for work in program.prepare + program.step):
+            for buffer in buffers_of(launches):
                 if buffer.slot.space is Space.ARENA:
                     stray[buffer.offset : buffer.offset + buffer.nbytes] = False
             assert not stray.any(), f"a kernel wrote between the arena's buffers, at byte {stray.argmax()}"
@@ -81,9 +81,9 @@ def guarded(device):
         offsets, size = plan_arena([life._replace(nbytes=life.nbytes + GUARD) for life in lifetimes], reuse=False)
         return [offset + GUARD for offset in offsets], size + GUARD
 
-    def attach_and_record(plan, *arguments):
-        guards._plans.add(plan)
-        return attach(plan, *arguments)
+    def attach_and_record(plan, call):
+        guards._launches[plan._site] += unroll(plan.program.prepare + plan.program.step, call._sizes)
+        return attach(plan, call)
 
     def place_fenced(call, inputs):
         outputs = [guards.on_host(x.shape, fr.DataType(x.dtype)) for x in place(call, inputs)]
