@@ -70,8 +70,9 @@ def floor_divide(a: Value, b: Value) -> Value:
     """The quotient, rounded down. For integers, a divisor of 0 gives 0."""
     if a.dtype.is_float:
         # floor(a / b) would be one too large wherever the division rounds up to a whole number.
-        whole = a.kernel.apply("rint", (a - remainder(a, b)) / b)
-        return b.equals(0).select(a / b, whole)
+        rest = a % b
+        whole = a.kernel.apply("rint", (a - rest) / b)
+        return b.equals(0).select(a / b, (rest.differs(0) & ((rest < 0) ^ (b < 0))).select(whole - 1, whole))
     divisor = _safe_divisor(b)
     rounded_up = (a % divisor).differs(0) & ((a < 0) ^ (b < 0))
     quotient = a // divisor - rounded_up.cast(a.dtype)
