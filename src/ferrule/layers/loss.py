@@ -1,5 +1,6 @@
 """Losses."""
 
+import math
 from collections.abc import Callable, Mapping
 from enum import auto
 from typing import Any, NamedTuple
@@ -174,7 +175,13 @@ def _loss(
     if LossReduction(reduction) is LossReduction.NONE:
         return cast(terms, dtype)
     summed = reshape(total(terms, range(terms.ndim)), ())
-    return cast(summed if reduction == LossReduction.SUM else summed / (divisor or terms.size), dtype)
+    if reduction == LossReduction.SUM:
+        return cast(summed, dtype)
+    if divisor is None:
+        return cast(summed / terms.size, dtype)
+    # If every label is ignored the mean is NaN, as in PyTorch, but its gradient is 0 and spoils no weight.
+    nothing = each.equal(divisor, 0)
+    return cast(where(nothing, math.nan, summed / where(nothing, 1, divisor)), dtype)
 
 
 def _like(y: Value, labels: Value, alternative: str) -> Value:
