@@ -144,7 +144,8 @@ class Indexer:
         if stride is None:
             pointer.scatter(value.splat(), self.value(offset), mask)
         elif stride == 0:
-            self.address(pointer, base).store(value, mask)
+            # A vector mask here is the tail of an axis of length 1, and lets only the first lane write.
+            self.address(pointer, base).store(value.splat() if mask and mask.vector else value, mask)
         else:
             self.address(pointer, base).store(value.splat(), mask, None if stride == 1 else self.value(stride))
 
