@@ -9,6 +9,8 @@ from ferrule.passes.formulas import Access
 def visiting_order(access: Access, domain: Shape) -> list[int] | None:
     """If a nest over `domain` makes `access` reach each element once: the order of the domain's axes in
     which the elements come row-major."""
+    if 0 in domain:
+        return None
     index = index_symbols(domain)
     position = dims.ravel(access.index, access.tensor.shape)
     rates: list[Dim] = []
