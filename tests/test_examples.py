@@ -121,3 +121,28 @@ def test_digits_names_a_bad_file(run, tmp_path, fault):
 def test_digits_names_a_bad_option(run, tmp_path, arguments, message):
     write(tmp_path, FILES)
     assert message in refusal(run("digits", *arguments))
+
+
+def test_gpt_learns_its_default_text(run):
+    assert figure(run("gpt", "--epochs", 1, "--depth", 1), "Loss on unseen text") < 2.1
+
+
+def test_gpt_writes_like_the_given_text(run, tmp_path):
+    sentence = "naïve zebras quickly vexed the café's big wolf.\n"
+    (tmp_path / "text").write_text(sentence * 200, encoding="utf-8-sig", newline="\r\n")
+    result = run("gpt", "--text", "text", "--depth", 1, "--epochs", 10)
+    assert figure(result, "Loss on unseen text") < 0.2
+    assert sentence * 2 in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), (b"brief", "has 5 characters"), ("café".encode("utf-16"), "is not UTF-8")],
+)
+def test_gpt_names_a_bad_text(run, tmp_path, content, message):
+    write(tmp_path, {"text": content})
+    assert message in refusal(run("gpt", "--text", "text"))
+
+
+def test_lstm_learns_the_order_of_marks(run):
+    assert figure(run("sequences", "--epochs", 2), "Accuracy") >= 95
