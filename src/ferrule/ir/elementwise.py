@@ -25,6 +25,7 @@ from ferrule.ir.value import OPERATORS, TensorType, Value
 from ferrule.ir.views import broadcast, common_shape
 from ferrule.lang import kernel as lang
 from ferrule.lang import math as kernel_math
+from ferrule.lang import trigonometry
 from ferrule.lang.convert import convert
 
 Operand: TypeAlias = Value | Number | Symbolic
@@ -172,6 +173,10 @@ def _native(name: str) -> Callable[..., lang.Value]:
     return lambda *operands: operands[0].kernel.apply(name, *operands)
 
 
+def _rounding(name: str) -> Callable[[lang.Value], lang.Value]:
+    return lambda x: x.kernel.apply(name, x) if x.dtype.is_float else x
+
+
 def _add(a: lang.Value, b: lang.Value) -> lang.Value:
     return a | b if a.dtype is DataType.BOOL else a + b
 
@@ -244,6 +249,22 @@ erf = _float("erf", np.vectorize(math.erf, otypes=[float]), kernel_math.erf,
              lambda dy, y, x: (dy * (2 / math.sqrt(math.pi)) * exp(-(x * x)),), cost=45)
 sigmoid = _float("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda x: 1.0 / (1.0 + kernel_math.exp(-x)),
                  lambda dy, y, x: (dy * (y * (1 - y)),), cost=25)
-sin = _float("sin", np.sin, _native("sin"), lambda dy, y, x: (dy * cos(x),), cost=LIBRARY_COST)
-cos: Elementwise = _float("cos", np.cos, _native("cos"), lambda dy, y, x: (-dy * sin(x),), cost=LIBRARY_COST)
+exp2 = _float("exp2", np.exp2, kernel_math.exp2, lambda dy, y, x: (dy * y * math.log(2),), cost=20)
+log2 = _float("log2", np.log2, kernel_math.log2, lambda dy, y, x: (dy / (x * math.log(2)),), cost=30)
+
+floor = Elementwise("floor", np.floor, _rounding("floor"))
+ceil = Elementwise("ceil", np.ceil, _rounding("ceil"))
+rint = Elementwise("rint", np.round, _rounding("rint"))
+
+sin = _float("sin", np.sin, trigonometry.sin, lambda dy, y, x: (dy * cos(x),), cost=60)
+cos: Elementwise = _float("cos", np.cos, trigonometry.cos, lambda dy, y, x: (-dy * sin(x),), cost=60)
+tan = _float("tan", np.tan, trigonometry.tan, lambda dy, y, x: (dy * (1 + y * y),), cost=80)
+arcsin = _float("arcsin", np.arcsin, trigonometry.asin, lambda dy, y, x: (dy / sqrt((1 - x) * (1 + x)),), cost=35)
+arccos = _float("arccos", np.arccos, trigonometry.acos, lambda dy, y, x: (-dy / sqrt((1 - x) * (1 + x)),), cost=35)
+arctan = _float("arctan", np.arctan, trigonometry.atan, lambda dy, y, x: (dy / (1 + x * x),), cost=25)
+sinh = _float("sinh", np.sinh, trigonometry.sinh, lambda dy, y, x: (dy * cosh(x),), cost=60)
+cosh: Elementwise = _float("cosh", np.cosh, trigonometry.cosh, lambda dy, y, x: (dy * sinh(x),), cost=50)
+arcsinh = _float("arcsinh", np.arcsinh, trigonometry.asinh, lambda dy, y, x: (dy / sqrt(x * x + 1),), cost=60)
+arccosh = _float("arccosh", np.arccosh, trigonometry.acosh, lambda dy, y, x: (dy / sqrt((x - 1) * (x + 1)),), cost=60)
+arctanh = _float("arctanh", np.arctanh, trigonometry.atanh, lambda dy, y, x: (dy / ((1 - x) * (1 + x)),), cost=50)
 # fmt: on

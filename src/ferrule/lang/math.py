@@ -1,4 +1,4 @@
-"""Arithmetic with NumPy's meaning for every input, and vectorised float32 `exp`, `log`, `tanh` and `erf`.
+"""Arithmetic with NumPy's meaning for every input, and vectorised float32 exponentials and logarithms.
 
 A CPU's maths library is called once per lane, about twenty times slower than these polynomials. Their
 coefficients are least-squares fits of relative error at Chebyshev nodes; each function stays within
@@ -89,7 +89,7 @@ def power(base: Value, exponent: Value) -> Value:
     """For integers, by repeated squaring; a negative exponent gives the quotient rounded toward zero."""
     k = base.kernel
     if base.dtype.is_float:
-        return k.apply("pow", base, exponent)
+        return _float32_power(base, exponent) if base.dtype is DataType.FLOAT32 else k.apply("pow", base, exponent)
     base, exponent = k.unify(base, exponent)
     result, square = Variable(k.constant(1, base.dtype, vector=base.vector)), Variable(base)
     with k.loop(0, 8 * base.dtype.itemsize, certain=True) as bit:
@@ -120,7 +120,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+def for_float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     """Use `function` for float32, and the maths library's function of its name otherwise."""
 
     @wraps(function)
@@ -130,39 +130,84 @@ def _float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return choose
 
 
-def _with_sign_of(x: Value, magnitude: Value) -> Value:
+def with_sign_of(x: Value, magnitude: Value) -> Value:
+    """The float32 `magnitude`, which is not negative, with the sign of `x`."""
     sign_bit = x.bitcast(DataType.UINT32) & 0x8000_0000
     return (magnitude.bitcast(DataType.UINT32) | sign_bit).bitcast(DataType.FLOAT32)
 
 
-@_float32
-def exp(x: Value) -> Value:
-    """e^x = 2^n * e^r, with n the integer nearest to x / ln 2."""
-    x = clamp(x, -104.0, 89.0)  # Beyond these, the result is 0 or infinite already.
-    shifted = fma(1 / math.log(2), x, ROUNDER)
-    n = shifted - ROUNDER
-    r = fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x))
+def _scaled_exp(shifted: Value, r: Value) -> Value:
+    """2^n * e^r for a small `r`, where `shifted` is n + ROUNDER."""
     result = polynomial(r, (1.0, 1.0, *EXP))
     # 2^n comes as two factors, so that results near overflow and subnormal ones are right too.
-    exponent = shifted.bitcast(DataType.INT32) - x.kernel.constant(ROUNDER, x.dtype).bitcast(DataType.INT32)
+    exponent = shifted.bitcast(DataType.INT32) - r.kernel.constant(ROUNDER, r.dtype).bitcast(DataType.INT32)
     half = exponent >> 1
     for part in (half, exponent - half):
         result = result * ((part + 127) << 23).bitcast(DataType.FLOAT32)
     return result
 
 
-@_float32
-def log(x: Value) -> Value:
-    """ln x = n ln 2 + ln(1 + f), with 1 + f between the square roots of 1/2 and 2."""
+@for_float32
+def exp(x: Value) -> Value:
+    """e^x = 2^n * e^r, with n the integer nearest to x / ln 2."""
+    x = clamp(x, -104.0, 89.0)  # Beyond these, the result is 0 or infinite already.
+    shifted = fma(1 / math.log(2), x, ROUNDER)
+    n = shifted - ROUNDER
+    return _scaled_exp(shifted, fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)))
+
+
+@for_float32
+def exp2(x: Value) -> Value:
+    """2^x, which is exact for whole numbers."""
+    x = clamp(x, -151.0, 129.0)
+    shifted = x + ROUNDER
+    return _scaled_exp(shifted, (x - (shifted - ROUNDER)) * math.log(2))
+
+
+def _exponent_and_fraction(x: Value) -> tuple[Value, Value]:
+    """n and f such that a positive x is 2^n * (1 + f), with 1 + f between the square roots of 1/2 and 2."""
     subnormal = x < 2.0**-126
     bits = subnormal.select(x * 2.0**24, x).bitcast(DataType.INT32)
     exponent = (bits - x.kernel.constant(math.sqrt(0.5), x.dtype).bitcast(DataType.INT32)) >> 23
     f = (bits - (exponent << 23)).bitcast(DataType.FLOAT32) - 1.0
     n = exponent.cast(DataType.FLOAT32)
-    n = subnormal.select(n - 24.0, n)
-    result = fma(LN2_HIGH, n, fma(LN2_LOW, n, f * f * polynomial(f, LOG)) + f)
+    return subnormal.select(n - 24.0, n), f
+
+
+def _as_logarithm(x: Value, result: Value) -> Value:
+    """`result` where `x` is positive and finite, and elsewhere what every logarithm of `x` is."""
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+@for_float32
+def log(x: Value) -> Value:
+    """ln x = n ln 2 + ln(1 + f)."""
+    n, f = _exponent_and_fraction(x)
+    return _as_logarithm(x, fma(LN2_HIGH, n, fma(LN2_LOW, n, f * f * polynomial(f, LOG)) + f))
+
+
+@for_float32
+def log2(x: Value) -> Value:
+    """n + ln(1 + f) / ln 2, which is exact for powers of two."""
+    n, f = _exponent_and_fraction(x)
+    return _as_logarithm(x, fma(1 / math.log(2), fma(f * f, polynomial(f, LOG), f), n))
+
+
+def _float32_power(x: Value, y: Value) -> Value:
+    """2^(y log2 |x|), with C's special cases. The exponent is a float64, because its error is the result's."""
+    k, size = x.kernel, abs(x)
+    n, f = _exponent_and_fraction(size)
+    n, f = _as_logarithm(size, n).cast(DataType.FLOAT64), f.cast(DataType.FLOAT64)
+    s = f / (f + 2.0)  # ln(1 + f) is 2 artanh(s), whose series falls off quickly.
+    logarithm = fma(s, polynomial(s * s, [2 / math.log(2) / odd for odd in range(1, 13, 2)]), n)
+    exponent = clamp(y.cast(DataType.FLOAT64) * logarithm, -151.0, 129.0)
+    whole = k.apply("rint", exponent)
+    result = _scaled_exp(whole.cast(x.dtype) + ROUNDER, ((exponent - whole) * math.log(2)).cast(x.dtype))
+    result = (y.equals(0.0) | size.equals(1.0) & (x.equals(1.0) | ~is_nan(y))).select(1.0, result)
+    integral, even = (k.apply("rint", part).equals(part) for part in (y, y * 0.5))
+    result = (integral & ~even).select(with_sign_of(x, result), result)
+    return (~integral & (x < 0.0) & (x > -math.inf)).select(math.nan, result)
 
 
 def log1p(x: Value) -> Value:
@@ -171,25 +216,25 @@ def log1p(x: Value) -> Value:
     return (u.equals(1.0) | u.equals(math.inf)).select(x, log(u) * (x / (u - 1.0)))
 
 
-@_float32
+@for_float32
 def expm1(x: Value) -> Value:
     """e^x - 1, by a series where the subtraction would cancel."""
     return (abs(x) < 0.7).select(fma(x * x, polynomial(x, EXPM1), x), exp(x) - 1.0)
 
 
-@_float32
+@for_float32
 def tanh(x: Value) -> Value:
     """An odd polynomial near 0, where 1 - 2 / (e^2x + 1) would cancel."""
     size, square = abs(x), x * x
     near = fma(size * square, polynomial(square, TANH), size)
     far = 1.0 - 2.0 / (exp(size + size) + 1.0)
-    return _with_sign_of(x, (size < 0.625).select(near, far))
+    return with_sign_of(x, (size < 0.625).select(near, far))
 
 
-@_float32
+@for_float32
 def erf(x: Value) -> Value:
     """An odd polynomial below 1, and 1 - e^p(x) from there to 4, where the result rounds to 1."""
     size = clamp(abs(x), 0.0, 4.0)
     near = fma(size, polynomial(x * x, ERF_NEAR), size)
     far = 1.0 - exp(polynomial(size - 1.0, ERF_FAR))
-    return _with_sign_of(x, (size < 1.0).select(near, far))
+    return with_sign_of(x, (size < 1.0).select(near, far))
