@@ -56,6 +56,18 @@ def _reduce(context: Context, x: Value, *, function: str, axes: tuple[int, ...],
     return result if keepdims else views.squeeze(result, axes)
 
 
+@operation("variance")
+def _variance(context: Context, x: Value, *, axes: tuple[int, ...], ddof: int, root: bool, keepdims: bool) -> Value:
+    wide = each.as_float(x)
+    centred = wide - reductions.mean(wide, axes)
+    result = reductions.total(centred * centred, axes) / dims.maximum(reductions.count(x, axes) - ddof, 0)
+    if root:
+        flat = each.equal(result, 0)  # The root has no gradient there, so it is given none.
+        result = each.where(flat, 0, each.sqrt(each.where(flat, 1, result)))
+    result = each.cast(result, x.dtype) if x.dtype.is_float else result
+    return result if keepdims else views.squeeze(result, axes)
+
+
 @operation("gradient")
 def _gradient(context: Context, y: Value, *sources: Value) -> tuple[Value, ...]:
     for value in (y, *sources):

@@ -1,15 +1,17 @@
 """NumPy's functions that join tensors and take them apart."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from ferrule.core.arguments import axis_of, integer
+from ferrule.core.dims import Dim, Shape
 from ferrule.core.errors import DataTypeError
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, apply, tensors
+from ferrule.graph.tensor import Tensor, along, apply, apply_many, tensors
 from ferrule.ir import joining
-from ferrule.ir.value import Value
-from ferrule.ir.views import assume_shape, reshape
+from ferrule.ir.value import Value, equality
+from ferrule.ir.views import assume_shape, require, reshape
 
 
 def concatenate(parts: Sequence[Any], axis: int = 0) -> Tensor:
@@ -20,6 +22,16 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Tensor:
 def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:
     """`parts`, which have one shape, along a new axis that is number `axis` of the result."""
     return apply("stack", *_parts(parts), axis=integer("axis", axis))
+
+
+def split(x: Tensor, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
+    """`x` cut along `axis` into a number of equal pieces, or else before each of a list of positions."""
+    x, axis = along(x, integer("axis", axis))
+    if isinstance(indices_or_sections, Sequence):
+        cuts = pairwise([None, *indices_or_sections, None])
+        return [x[(*[slice(None)] * axis, slice(*cut))] for cut in cuts]
+    count = integer("the number of sections", indices_or_sections, least=1)
+    return list(apply_many("split", x, lengths=(x.shape[axis] // count,) * count, axis=axis))
 
 
 def _parts(parts: Sequence[Any]) -> list[Tensor]:
@@ -39,3 +51,9 @@ def _stack(context: Context, *parts: Value, axis: int) -> Value:
     axis = axis_of(axis, len(shape) + 1)
     alike = (assume_shape(x, shape, f"cannot stack shapes {shape} and {x.shape}, which differ.") for x in parts)
     return joining.concatenate([reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in alike], axis)
+
+
+@operation("split")
+def _split(context: Context, x: Value, *, lengths: Shape, axis: int) -> tuple[Value, ...]:
+    message = f"cannot split axis {axis} of shape {x.shape} into lengths {lengths}, which must add up to all of it."
+    return joining.sections(require(x, equality(sum(lengths), x.shape[axis], message)), axis, lengths)

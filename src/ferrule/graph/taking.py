@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from ferrule.core import dims
-from ferrule.core.arguments import axis_of
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, apply, graph_of
+from ferrule.graph.tensor import Tensor, along, apply
 from ferrule.ir import indexing
 from ferrule.ir.elementwise import aligned, cast
 from ferrule.ir.joining import with_length
@@ -21,19 +20,14 @@ from ferrule.runtime.feeding import host_array
 
 def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     """`x` with `axis` replaced by the axes of `indices`. Without `axis`, they index the flattened tensor."""
-    x, axis = _along(x, axis)
+    x, axis = along(x, axis)
     return apply("take", x, as_indices(x, indices, axis), axes=(axis,), destination=axis)
 
 
 def take_along_axis(x: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     """For axis 1, y[i, j] = x[i, indices[i, j]]. The two have one rank, and broadcast on the other axes."""
-    x, axis = _along(x, axis)
+    x, axis = along(x, axis)
     return apply("take_along_axis", x, as_indices(x, indices, axis), axis=axis)
-
-
-def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    graph_of(x)
-    return (x.reshape(x.size), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
 def as_indices(x: Tensor, indices: Any, axis: int) -> Tensor:

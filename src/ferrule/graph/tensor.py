@@ -84,6 +84,22 @@ class Tensor(Operators):
         a, b = axis_of(axis1, self.ndim), axis_of(axis2, self.ndim)
         return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        """The tensor without `axis`, which must have length 1; or without all axes whose length is fixed at 1."""
+        axes = [a for a in axes_of(axis, self.ndim) if axis is not None or self.shape[a] == 1]
+        if any(isinstance(self.shape[a], int) and self.shape[a] != 1 for a in axes):
+            raise ShapeError(f"cannot squeeze axis {axis} out of shape {self.shape}: its length is not 1.")
+        return self.reshape([length for a, length in enumerate(self.shape) if a not in axes])
+
+    def flatten(self) -> Tensor:
+        """All the elements along one axis. To keep the batch, use `x.reshape(x.shape[0], -1)`."""
+        return self.reshape(self.size)
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        """The values limited to a range, either end of which may be None. NaN stays NaN."""
+        raised = self if min is None else elementwise("where", self < min, min, self)
+        return raised if max is None else elementwise("where", raised > max, max, raised)
+
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """The sum along `axis`, or of everything. Booleans and integers are summed as int64."""
         return self._reduce("sum", axis, keepdims)
@@ -107,6 +123,26 @@ class Tensor(Operators):
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         """The int64 index of the first smallest element or NaN: along `axis`, or in the flattened tensor."""
         return self._reduce("argmin", axis, keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """Whether any element along `axis`, or any at all, is true or not zero."""
+        return self._reduce("any", axis, keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """Whether every element along `axis`, or every one at all, is true or not zero."""
+        return self._reduce("all", axis, keepdims)
+
+    def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        """The variance: the sum of squared distances from the mean, divided by their number less `ddof`."""
+        return self._variance(axis, ddof, keepdims, root=False)
+
+    def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        """The square root of `var`. Where it is 0, so is its gradient."""
+        return self._variance(axis, ddof, keepdims, root=True)
+
+    def _variance(self, axis: Axes, ddof: int, keepdims: bool, *, root: bool) -> Tensor:
+        axes, ddof = tuple(sorted(axes_of(axis, self.ndim))), integer("ddof", ddof, least=0)
+        return apply("variance", self, axes=axes, ddof=ddof, root=root, keepdims=flag("keepdims", keepdims))
 
     def _reduce(self, function: str, axis: Axes, keepdims: bool) -> Tensor:
         axes = tuple(sorted(axes_of(axis, self.ndim)))
@@ -166,10 +202,17 @@ def graph_of(*operands: object) -> Graph:
     if not found:
         kinds = ", ".join(type(operand).__name__ for operand in operands) or "nothing"
         raise DataTypeError(f"expected a tensor, but got {kinds}. Make one with Graph.input or Graph.constant.")
-    for tensor in found:
-        if tensor.graph is not found[0].graph:
-            raise ArgumentError(f"{tensor} and {found[0]} belong to different graphs.")
+    for other in found:
+        if other.graph is not found[0].graph:
+            raise ArgumentError(f"{other} and {found[0]} belong to different graphs.")
     return found[0].graph
+
+
+def tensor(x: object) -> Tensor:
+    """`x`, which must be a tensor."""
+    graph_of(x)
+    assert isinstance(x, Tensor)
+    return x
 
 
 def tensors(*operands: object) -> list[Tensor]:
@@ -203,3 +246,8 @@ def _as_number(operand: object) -> bool | int | float | Symbolic | None:
     if isinstance(operand, Real):
         return int(operand) if isinstance(operand, Integral) else float(operand)
     return operand if isinstance(operand, Symbolic) else None
+
+
+def along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """`x` and the position of `axis`; or with no axis, `x` flattened and its only one."""
+    return (tensor(x).flatten(), 0) if axis is None else (x, axis_of(axis, tensor(x).ndim))

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import HostArray, promote
 from ferrule.ir.composite import Composite
@@ -73,17 +74,17 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     return Concatenate(axis)(*operands) if len(operands) > 1 else operands[0]
 
 
-def mirror(x: Value, axis: int, before: int, after: int, *, repeat_edge: bool) -> Value:
+def mirror(x: Value, axis: int, before: Dim, after: Dim, *, repeat_edge: bool) -> Value:
     """`x` between reflections of its two ends along `axis`."""
     extent, skipped = x.shape[axis], 0 if repeat_edge else 1
 
-    def reflection(start: Dim, length: int) -> list[Value]:
+    def reflection(start: Dim, length: Dim) -> list[Value]:
         # Read backwards, these few elements would cost every vector of the result, or of the gradient, a gather.
         return (
             [Keep()(section(Keep()(section(x, axis, start, length)), axis, length - 1, length, -1))] if length else []
         )
 
-    if widest := max(before, after):
+    if widest := dims.maximum(before, after):
         message = (
             f"reflecting {widest} elements needs {widest + skipped} along axis {axis}, but the shape is {x.shape}. "
             "Pad by less."

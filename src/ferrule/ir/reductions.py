@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +18,7 @@ from ferrule.ir.elements import Apply, Element, Inline, Reader, Total
 from ferrule.ir.elementwise import Elementwise, cast
 from ferrule.ir.leaves import Iota
 from ferrule.ir.value import OPERATORS, Primitive, Requirement, TensorType, Value
-from ferrule.ir.views import broadcast, concrete, reshape
+from ferrule.ir.views import Detach, broadcast, concrete, reshape
 
 MOST_UNROLLED = 27  # Enough for a 3x3x3 window.
 
@@ -136,6 +137,24 @@ def _widened_total(x: Value, axes: Sequence[int]) -> Value:
     return total(x if x.dtype.is_float or x.dtype is DataType.UINT64 else cast(x, DataType.INT64), axes)
 
 
+def any_of(x: Value, axes: Sequence[int]) -> Value:
+    """Whether any element is not zero. A sum of Booleans is their logical or."""
+    return total(cast(x, DataType.BOOL), axes)
+
+
+def all_of(x: Value, axes: Sequence[int]) -> Value:
+    return ~any_of(~cast(x, DataType.BOOL), axes)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    """ln sum(e^x). The shift by the maximum keeps `exp` from overflowing, and cancels in the gradient."""
+    wide = each.as_float(x)
+    peak = Detach()(reduce(each.maximum, wide, axes))
+    shift = each.where(abs(peak) < math.inf, peak, 0)
+    result = each.log(total(each.exp(wide - shift), axes)) + shift
+    return cast(result, x.dtype) if x.dtype.is_float else result
+
+
 BY_NAME: Mapping[str, Callable[[Value, Sequence[int]], Value]] = {
     "sum": _widened_total,
     "mean": mean,
@@ -143,5 +162,8 @@ BY_NAME: Mapping[str, Callable[[Value, Sequence[int]], Value]] = {
     "min": partial(reduce, each.minimum),
     "argmax": partial(first_extreme, each.maximum),
     "argmin": partial(first_extreme, each.minimum),
+    "any": any_of,
+    "all": all_of,
+    "logsumexp": log_sum_exp,
 }
 OPERATORS["sum"] = total  # For the gradient of `Broadcast`, which this module builds on.
