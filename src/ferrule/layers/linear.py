@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from ferrule.core.arguments import flag, integer
+from ferrule.core import dims
+from ferrule.core.arguments import flag, integer, number
+from ferrule.core.errors import ShapeError
 from ferrule.graph.initializers import by_fan_in
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, apply
+from ferrule.graph.tensor import Tensor, apply, tensor, tensors
 from ferrule.ir.elementwise import cast
 from ferrule.ir.matmul import matmul, swap
 from ferrule.ir.value import Value
@@ -33,3 +35,50 @@ class FullyConnected(Layer):
 def _fully_connected(context: Context, *sources: Value) -> Value:
     dtype, (x, weight, *bias) = floats(*sources)
     return cast(sum(bias, matmul(x, swap(weight))), dtype)
+
+
+class MatMul(Layer):
+    """alpha * x @ y, of matrices in the last two axes, either of which may be transposed first. The axes
+    before those broadcast."""
+
+    def __init__(
+        self, *, alpha: float = 1, transpose_x: bool = False, transpose_y: bool = False, name: str | None = None
+    ) -> None:
+        super().__init__(name=name)
+        self._settings = {
+            "alpha": number("alpha", alpha),
+            "transpose_x": flag("transpose_x", transpose_x),
+            "transpose_y": flag("transpose_y", transpose_y),
+        }
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        x, y = tensors(x, y)
+        if min(x.ndim, y.ndim) < 2:
+            raise ShapeError(
+                f"both inputs need at least two axes, but have {x.shape} and {y.shape}. Use @ for vectors."
+            )
+        x = x.swapaxes(-1, -2) if self._settings["transpose_x"] else x
+        y = y.swapaxes(-1, -2) if self._settings["transpose_y"] else y
+        return apply("scaled_matmul", x, y, alpha=self._settings["alpha"])
+
+
+class GramMatrix(Layer):
+    """y[n, c, d] = scale * sum(x[n, c] * x[n, d]), taking (batch, channels, ...) to (batch, channels, channels)."""
+
+    def __init__(self, scale: float = 1, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._settings = {"scale": number("scale", scale)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        if tensor(x).ndim < 3:
+            raise ShapeError(f"the input must have shape (batch, channels, length, ...), but has {x.shape}.")
+        rows = x.reshape(*x.shape[:2], dims.product(x.shape[2:]))
+        return apply("scaled_matmul", rows, rows.swapaxes(1, 2), alpha=self._settings["scale"])
+
+
+@operation("scaled_matmul")
+def _scaled_matmul(context: Context, x: Value, y: Value, *, alpha: float) -> Value:
+    if alpha == 1:
+        return matmul(x, y)
+    dtype, (x, y) = floats(x, y)  # A sum that overflows 16 bits may fit once it is scaled.
+    return cast(matmul(x, y) * alpha, dtype)

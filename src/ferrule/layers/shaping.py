@@ -1,0 +1,109 @@
+"""Layers that rearrange, cut and join tensors."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from ferrule.core import dims
+from ferrule.core.arguments import integer, text
+from ferrule.core.dims import Dim, Symbol, Symbolic
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
+from ferrule.graph.joining import concatenate
+from ferrule.graph.layer import Layer
+from ferrule.graph.tensor import Tensor, along, apply_many, lengths, tensor
+
+
+def _listed(name: str, setting: Any) -> tuple[Any, ...]:
+    if not isinstance(setting, tuple | list):
+        raise DataTypeError(f"{name} must be a list with an entry for each axis, but is {setting!r}.")
+    return tuple(setting)
+
+
+class Reshape(Layer):
+    """The same elements in the same row-major order. `shape` includes the batch; one length may be -1, and a
+    string stands for the named axis."""
+
+    def __init__(self, shape: Sequence[Dim | str], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        items = (
+            text("an axis", n) if isinstance(n, str) else lengths([n], least=-1)[0] for n in _listed("shape", shape)
+        )
+        self._settings = {"shape": tuple(items)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return tensor(x).reshape([Symbol(n).dim if isinstance(n, str) else n for n in self._settings["shape"]])
+
+
+class Transpose(Layer):
+    """Axis `k` of the result is `axes[k]` of the input."""
+
+    def __init__(self, axes: Sequence[int], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._settings = {"axes": tuple(integer("an axis", axis) for axis in _listed("axes", axes))}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return tensor(x).transpose(self._settings["axes"])
+
+
+class Slice(Layer):
+    """x[start[0]:end[0]:stride[0], ...], by Python's rules, with an entry for each axis. None means an end of it."""
+
+    def __init__(
+        self,
+        start: Sequence[Dim | None],
+        end: Sequence[Dim | None],
+        stride: Sequence[int] | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self._settings = {
+            key: tuple(n if n is None or isinstance(n, Symbolic) else integer(key, n) for n in _listed(key, ends))
+            for key, ends in {"start": start, "end": end}.items()
+        }
+        steps = (1,) * len(start) if stride is None else _listed("stride", stride)
+        self._settings["stride"] = tuple(integer("stride", step, least=1) for step in steps)
+        if not len(start) == len(end) == len(steps):
+            raise ArgumentError(f"start {start}, end {end} and stride {steps} must each have an entry for every axis.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        start, end, stride = (self._settings[key] for key in ("start", "end", "stride"))
+        if len(start) != tensor(x).ndim:
+            raise ShapeError(f"start is {start}, but the input has shape {x.shape}. Give an entry for each axis.")
+        return x[tuple(map(slice, start, end, stride))]
+
+
+class Split(Layer):
+    """A list of pieces along `axis`, whose lengths are `sections` and must add up to the axis.
+
+    A number of `sections` gives pieces of that share, rounded up, so the last may be shorter. Those that are
+    left with nothing are dropped, as by `torch.chunk`, unless the axis is named.
+    """
+
+    def __init__(self, sections: int | Sequence[Dim], axis: int = 0, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        listed = isinstance(sections, tuple | list)
+        self._settings = {
+            "sections": lengths(sections) if listed else integer("sections", sections, least=1),
+            "axis": integer("axis", axis),
+        }
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        x, axis = along(x, self._settings["axis"])
+        sections, extent = self._settings["sections"], x.shape[axis]
+        if isinstance(sections, int):
+            cuts = [dims.minimum(number * dims.ceildiv(extent, sections), extent) for number in range(sections)]
+            sections = tuple(stop - start for start, stop in pairwise([*cuts, extent]) if stop != start or extent == 0)
+        return list(apply_many("split", x, lengths=sections, axis=axis))
+
+
+class Concatenation(Layer):
+    """Its sources, or a list of them, one after another along `axis`."""
+
+    def __init__(self, axis: int = 0, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._settings = {"axis": integer("axis", axis)}
+
+    def forward(self, *sources: Any) -> Tensor:
+        listed = len(sources) == 1 and isinstance(sources[0], tuple | list)
+        return concatenate(sources[0] if listed else sources, self._settings["axis"])
