@@ -1,6 +1,7 @@
 """The CPU's compiler and device."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from ferrule.backends.cpu import host, jit, memory
 from ferrule.backends.cpu.contraction import Contraction
@@ -42,7 +43,7 @@ class CpuCompiler:
         frame = Frame(group, buffers, self.grid)
         contracts = group.scheduled and isinstance(group.scheduled.op, Contraction)
         tasks, work = trace_contraction(frame, self.target) if contracts else trace_group(frame)
-        return frame.finish(tasks, work, emit)
+        return frame.finish(tasks, work, partial(emit, tuning=self.target.tuning))
 
     def units(self, sources: Sequence[str]) -> list[str]:
         return list(sources)  # LLVM starts quickly, and other programs can reuse a kernel that stands alone.

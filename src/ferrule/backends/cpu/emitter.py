@@ -32,8 +32,8 @@ INTRINSICS = {"fma": "fmuladd", "absolute": "fabs", "sqrt": "sqrt", "floor": "fl
 ADDRESSES = frozenset({"pointer", "scratch", "offset"})
 
 
-def emit(kernel: Kernel) -> str:
-    return _Printer(kernel).text()
+def emit(kernel: Kernel, tuning: str) -> str:
+    return _Printer(kernel).text(tuning)
 
 
 def _element_type(dtype: DataType) -> str:
@@ -63,7 +63,7 @@ class _Printer:
         self.label = "entry"
         self.numbers = count()
 
-    def text(self) -> str:
+    def text(self, tuning: str) -> str:
         self.block(self.kernel.body)
         return "\n".join(
             [
@@ -71,7 +71,7 @@ class _Printer:
                 "entry:",
                 *self.lines,
                 "  ret void\n}",
-                f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * self.lanes}" "tune-cpu"="generic" }}',
+                f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * self.lanes}" "tune-cpu"="{tuning}" }}',
                 *self.declarations,
                 link_probe(NAME),
             ]

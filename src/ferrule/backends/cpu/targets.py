@@ -14,6 +14,8 @@ class Target:
     architecture: str
     features: tuple[str, ...]
     """What the host must have. LLVM is allowed nothing else, so an illegal instruction cannot occur."""
+    tuning: str
+    """The core whose timings LLVM schedules for. With its generic x86 model, it spills a tile's accumulators."""
     lanes: int
     """float32 elements in a vector register."""
     registers: int
@@ -30,10 +32,21 @@ _AVX2 = ("avx", "avx2", "bmi", "bmi2", "fma")
 TARGETS = {
     target.name: target
     for target in (  # The best first.
-        Target("avx512", "x86_64", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 16, 32, 4, 6, 128, 2**20),
-        Target("avx2", "x86_64", _AVX2, 8, 16, 2, 6, 256, 2**19),
-        Target("x86-64", "x86_64", (), 4, 16, 2, 6, 256, 2**18),
-        Target("neon", "aarch64", (), 4, 32, 4, 6, 256, 2**19),
+        Target(
+            "avx512",
+            "x86_64",
+            (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+            "skylake-avx512",
+            16,
+            32,
+            4,
+            6,
+            128,
+            2**20,
+        ),
+        Target("avx2", "x86_64", _AVX2, "haswell", 8, 16, 2, 6, 256, 2**19),
+        Target("x86-64", "x86_64", (), "nehalem", 4, 16, 2, 6, 256, 2**18),
+        Target("neon", "aarch64", (), "generic", 4, 32, 4, 6, 256, 2**19),
     )
 }
 
