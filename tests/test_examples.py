@@ -128,7 +128,7 @@ def test_gpt_learns_its_default_text(run):
 
 
 def test_gpt_writes_like_the_given_text(run, tmp_path):
-    sentence = "naïve zebras quickly vexed the café's big wolf.\n"
+    sentence = "naïve zebras quickly vexed the café's big fox.\n"  # Of odd length, so passages start anywhere.
     (tmp_path / "text").write_text(sentence * 200, encoding="utf-8-sig", newline="\r\n")
     result = run("gpt", "--text", "text", "--depth", 1, "--epochs", 10)
     assert figure(result, "Loss on unseen text") < 0.2
