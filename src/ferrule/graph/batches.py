@@ -7,6 +7,7 @@ from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError, ShapeError, blaming
+from ferrule.graph.runner import check_known
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.feeding import host_array
 
@@ -20,6 +21,7 @@ class Batches:
     def __init__(self, data: Mapping[str, Any], inputs: Mapping[str, Tensor], batch_size: int) -> None:
         if not isinstance(data, Mapping):
             raise DataTypeError(f"data must map input names to arrays, but is a {type(data).__name__}.")
+        check_known(data, inputs)
         self.batch_size = integer("batch_size", batch_size, least=1)
         leading = {name: inputs[name].shape[0] for name in inputs if name in data and inputs[name].ndim}
         axis = next(filter(dims.as_symbol, leading.values()), None)

@@ -11,7 +11,7 @@ from typing import Any
 from ferrule.core.arguments import flag, text
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, ShapeError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
 from ferrule.graph.graph import Graph, Slot
 from ferrule.graph.initializers import Initializer
 from ferrule.graph.parameters import Parameter, Weight
@@ -53,16 +53,18 @@ class Layer:
             raise ArgumentError(f"{type(self).__name__}.__init__ must call super().__init__(name=name).")
         with blaming(self.name or type(self).__name__):
             graph = graph_of(*_leaves([sources, options]))
-        before = self._path, self._graph, dict(self._owned)
+        before = [(layer, layer._path, layer._graph, dict(layer._owned)) for layer in self._family()]
+        names = len(graph._layer_names)
         path = self._choose_path(graph) if self._path is None else self._path
         self._settle(path, graph)
         try:
             with blaming(path or type(self).__name__), graph._within(path, flag("training", training)):
-                return self.forward(*sources, **options)
+                return self._forward(sources, options)
         except BaseException:
-            if before[0] is None:
-                del graph._layer_names[path]
-            self._path, self._graph, self._owned = before
+            while len(graph._layer_names) > names:
+                graph._layer_names.popitem()
+            for layer, *state in before:
+                vars(layer).update(zip(("_path", "_graph", "_owned"), state, strict=True))
             raise
 
     def parameter(
@@ -93,6 +95,25 @@ class Layer:
     def __repr__(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self._settings.items()]
         return f"{type(self).__name__}({', '.join(settings + [f'name={self.name!r}'] * bool(self.name))})"
+
+    def _forward(self, sources: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        try:
+            return self.forward(*sources, **options)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # It came from inside `forward`.
+                raise
+            raise DataTypeError(f"{error}.") from None
+
+    def _family(self) -> list[Layer]:
+        """This layer and all those that it holds, at any depth."""
+        family = [self]
+        seen = {id(self)}
+        for layer in family:
+            for _, child in layer._children():
+                if id(child) not in seen and "_owned" in vars(child):
+                    seen.add(id(child))
+                    family.append(child)
+        return family
 
     def _weight(
         self, name: str, shape: Sequence[Dim], init: Any, dtype: DataType | str | None, *, statistic: bool

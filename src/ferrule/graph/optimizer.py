@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, Never, TypedDict
 
 from ferrule.core.arguments import number
 from ferrule.core.dtypes import working_type
@@ -105,7 +105,11 @@ class Optimizer(Configured):
         regularization: Regularization | None = None,
         clipping: Clipping | None = None,
         groups: Sequence[Group] = (),
+        **unknown: Never,
     ) -> None:
+        for name in unknown:
+            hint = " Use AdamW, or regularization=L2(...)." if name == "weight_decay" else ""
+            raise DataTypeError(f"{type(self).__name__} has no setting {name!r}.{hint}")
         if not isinstance(regularization, Regularization | None):
             raise DataTypeError(f"regularization must be L1(...) or L2(...), but is {regularization!r}.")
         if not isinstance(clipping, Clipping | None):
@@ -155,18 +159,22 @@ class Optimizer(Configured):
                 settings = groups.get(name, Group(())).descriptor
                 scaled = Step(step.count, step.learning_rate * settings["rate_scale"])
                 prepared = self._penalize(weight.astype(gradient.dtype), gradient, scaled, settings["weight_decay"])
-                new_weight, new_slots = self.update(*prepared, slots[name], scaled)
-                if set(new_slots) != set(self.slots) or any(
-                    x.shape != weight.shape for x in (new_weight, *new_slots.values())
-                ):
-                    raise ShapeError(
-                        f"update must return the weight and the slots {list(self.slots)}, each of shape {weight.shape}."
-                    )
+                new_weight, new_slots = self._checked(self.update(*prepared, slots[name], scaled), weight)
                 results[name] = (
                     new_weight.astype(weight.dtype),
                     {key: x.astype(gradient.dtype) for key, x in new_slots.items()},
                 )
         return results
+
+    def _checked(self, updated: object, weight: Tensor) -> Updated:
+        match updated:
+            case (new_weight, Mapping() as slots) if set(slots) == set(self.slots) and all(
+                isinstance(x, Tensor) and x.shape == weight.shape for x in (new_weight, *slots.values())
+            ):
+                return weight.graph._member(new_weight), slots
+        raise ShapeError(
+            f"update must return the weight and a dict of the slots {list(self.slots)}, each of shape {weight.shape}."
+        )
 
     def _penalize(
         self, weight: Tensor, gradient: Tensor, step: Step, group_decay: float | None

@@ -94,8 +94,8 @@ class Parameters(Mapping[str, Parameter]):
         A glob that matches nothing is an error, as is an empty result.
         """
         unwanted = globs_of(exclude)
-        for glob in (*globs, *unwanted):
-            if not any(matches(name, [text("a glob", glob)]) for name in self):
+        for glob in globs_of(globs) + unwanted:
+            if not any(matches(name, [glob]) for name in self):
                 raise UnknownNameError(f"no parameter matches {glob!r}. There are {listing(self)}.")
         chosen = {name: self[name] for name in self if matches(name, globs or ["*"]) and not matches(name, unwanted)}
         if not chosen:
@@ -117,7 +117,8 @@ Selection = Parameters | Parameter | str | Iterable[Parameters | Parameter | str
 
 
 def globs_of(globs: str | Iterable[str]) -> list[str]:
-    return [globs] if isinstance(globs, str) else list(globs)
+    several = isinstance(globs, Iterable) and not isinstance(globs, str)
+    return [text("a glob", glob) for glob in (globs if several else [globs])]
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:

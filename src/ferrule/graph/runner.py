@@ -23,6 +23,11 @@ from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
 
 
+def check_known(names: Iterable[str], inputs: Mapping[str, Tensor]) -> None:
+    if unknown := [name for name in names if name not in inputs]:
+        raise UnknownNameError(f"the graph has no input {listing(unknown)}. Its inputs are {listing(inputs)}.")
+
+
 class Routine:
     """A lowered function, called with inputs by name."""
 
@@ -52,10 +57,7 @@ class Routine:
             raise DataTypeError(
                 f"inputs must map the names {listing(needed)} to arrays, but is a {type(inputs).__name__}."
             )
-        if unknown := [name for name in inputs if name not in self._graph._inputs]:
-            raise UnknownNameError(
-                f"the graph has no input {listing(unknown)}. Its inputs are {listing(self._graph.inputs)}."
-            )
+        check_known(inputs, self._graph._inputs)
         if missing := [name for name in needed if name not in inputs]:
             raise UnknownNameError(f"input {listing(missing)} is missing. This call needs {listing(needed)}.")
 

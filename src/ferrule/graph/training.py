@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.arguments import flag, integer
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, ShapeError, blaming
 from ferrule.graph import checkpoints
 from ferrule.graph.batches import Batches
 from ferrule.graph.graph import Graph, Path
@@ -117,11 +117,15 @@ class TrainingGraph(Runner):
         from tqdm.auto import tqdm  # It is slow to import.
 
         epochs, shuffle = integer("epochs", epochs, least=0), flag("shuffle", shuffle)
+        progress = flag("progress", progress)
         batches = Batches(data, self._graph.inputs, batch_size)
         if validation is not None:  # Its faults should show now, not after an epoch.
-            with blaming("validation"):
+            try:
                 first, _ = next(Batches(validation, self._graph.inputs, batch_size).each())
                 self._routine(TrainingGraph._make_evaluation)(first)
+            except FerruleError as error:
+                error.culprit = f"validation: {error.culprit}" if error.culprit else "validation"
+                raise
         records = []
         for epoch in range(epochs):
             generator = np.random.default_rng([self._graph.seed, self.step_count])

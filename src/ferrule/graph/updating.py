@@ -6,7 +6,7 @@ import numpy as np
 
 from ferrule.core.arguments import number
 from ferrule.core.dtypes import DataType, working_type
-from ferrule.core.errors import DataTypeError
+from ferrule.core.errors import ArgumentError, DataTypeError
 from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.optimizer import LearningRate, Optimizer, Step, checked_rate
@@ -20,6 +20,8 @@ class Updater:
     def __init__(self, optimizer: Optimizer, graph: Graph) -> None:
         if not isinstance(optimizer, Optimizer):
             raise DataTypeError(f"expected an optimizer, such as fr.optimizers.Adam(), but got {optimizer!r}.")
+        if not hasattr(optimizer, "_settings"):
+            raise ArgumentError(f"{type(optimizer).__name__}.__init__ must call super().__init__(learning_rate).")
         self.optimizer, self._graph = optimizer, graph
         self._groups = optimizer._groups_by_name(graph.parameters)
         # Both live on the device: a step that fails, or that Ctrl-C follows, leaves the count right.

@@ -125,7 +125,7 @@ class Activation(Layer):
         for key, given in {"a": a, "b": b}.items():
             if given is not None and key not in defaults:
                 raise ArgumentError(f"the activation {kind.value!r} has no setting {key}.")
-            unbounded = kind is ActivationType.CLAMP and given in (-math.inf, math.inf)
+            unbounded = kind is ActivationType.CLAMP and isinstance(given, float) and math.isinf(given)
             self._settings[key] = defaults.get(key) if given is None else given if unbounded else number(key, given)
         if kind is ActivationType.CELU and a == 0:
             raise ArgumentError("the activation 'celu' divides by a, which cannot be 0.")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ferrule.core.errors import DataTypeError
+from ferrule.core.arguments import integer
+from ferrule.core.errors import DataTypeError, OutOfRangeError
 from ferrule.graph.layer import Layer
 
 
@@ -23,6 +24,8 @@ class Sequential(Layer):
         return x
 
     def __getitem__(self, position: int) -> Callable[..., Any]:
+        if not -len(self) <= integer("position", position) < len(self):
+            raise OutOfRangeError(f"this Sequential has {len(self)} layers, so none is at position {position}.")
         return self._layers[position]
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ferrule.core.dtypes import DataType, HostArray, Number
-from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, ShapeError
 from ferrule.runtime import dlpack
 from ferrule.runtime.device import Device, backend_of
 from ferrule.target.backend import Data, DeviceArray
@@ -82,13 +82,18 @@ class Array:
         return dlpack.device_of(self._data)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.numpy()[index]
+        try:
+            return self.numpy()[index]
+        except IndexError as error:
+            raise OutOfRangeError(f"{error}.") from None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.numpy())
 
     def __len__(self) -> int:
-        return len(self.numpy()) if self.ndim == 0 else self.shape[0]
+        if not self.shape:
+            raise DataTypeError("an array with no axes has no length.")
+        return self.shape[0]
 
     def __float__(self) -> float:
         return float(self.item())
