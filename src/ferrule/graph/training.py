@@ -128,7 +128,8 @@ class TrainingGraph(Runner):
                 raise
         records = []
         for epoch in range(epochs):
-            generator = np.random.default_rng([self._graph.seed, self.step_count])
+            # The run's own seed, which `restore` replaces, rather than the graph's.
+            generator = np.random.default_rng([int(self._randomness[0].read()), self.step_count])
             order = generator.permutation(batches.samples) if shuffle else None
             title = f"epoch {epoch + 1}/{epochs}"
             with tqdm(desc=title, total=len(batches), unit="batch", file=sys.stderr, disable=not progress) as bar:
