@@ -65,7 +65,7 @@ def consume(source: Any, gpu: int | None, stream: int | None) -> Data:
         here = "the CPU" if gpu is None else f"GPU {gpu}"
         raise DeviceError(f"the array is on another device than {here}. Move it there, or to the host.")
     try:
-        capsule = source.__dlpack__() if on_host else source.__dlpack__(stream=stream)
+        capsule = _export(source, {} if on_host else {"stream": stream})
     except (BufferError, RuntimeError) as error:
         raise DataTypeError(f"the array cannot be shared: {error}") from error
     # The capsule is kept unconsumed, so that its own destructor gives the memory back.
@@ -80,6 +80,15 @@ def consume(source: Any, gpu: int | None, stream: int | None) -> Data:
     if on_host:
         return np.asarray(_Memory(capsule, address, shape, dtype.itemsize, strides or None)).view(dtype.numpy)
     return DeviceArray(address, shape, dtype, number, capsule, None if _is_row_major(shape, strides) else strides)
+
+
+def _export(source: Any, options: dict[str, Any]) -> object:
+    if getattr(source, "requires_grad", False):  # PyTorch shares a parameter's values only without their history.
+        source = source.detach()
+    try:
+        return source.__dlpack__(max_version=(1, 0), **options)  # Only this version can share read-only memory.
+    except TypeError:
+        return source.__dlpack__(**options)
 
 
 def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> bool:

@@ -25,6 +25,8 @@ def host_array(source: Any) -> HostArray:
     """`source` as a NumPy array of one of Ferrule's types, without a copy if it is one already."""
     if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray | Array):
         source = dlpack.consume(source, None, None)
+    if isinstance(source, np.ndarray) and np.any(getattr(source, "mask", False)):
+        raise DataTypeError("the array has masked elements. Give them a value with filled().")
     try:
         array = np.asarray(source)
     except (TypeError, ValueError) as error:
