@@ -9,10 +9,14 @@ solver: two `Dim`s that compare unequal may still have equal values.
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from numbers import Integral, Real
 from typing import Any, TypeAlias
+
+from ferrule.core.errors import DataTypeError
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
@@ -71,12 +75,12 @@ class Symbolic:
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
-            return NotImplemented
+            return self._with_foreign(operator.add, other)
         return _polynomial([*self.terms.items(), *terms_of(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
-            return NotImplemented
+            return self._with_foreign(operator.mul, other)
         return _polynomial(
             (tuple(sorted(left + right)), a * b)
             for left, a in self.terms.items()
@@ -90,22 +94,46 @@ class Symbolic:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Symbolic) else NotImplemented
+        return self + -other if isinstance(other, int | Symbolic) else self._with_foreign(operator.sub, other)
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return floordiv(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+        if not isinstance(other, int | Symbolic):
+            return self._with_foreign(operator.floordiv, other)
+        return floordiv(-self, -other) if isinstance(other, int) and other < 0 else floordiv(self, other)
 
     def __rfloordiv__(self, other: int) -> Dim:
-        return floordiv(other, self)
+        return floordiv(other, self) if isinstance(other, int) else self._with_foreign(lambda a, b: b // a, other)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - floordiv(self, other) * other if isinstance(other, int | Symbolic) else NotImplemented
+        if not isinstance(other, int | Symbolic):
+            return self._with_foreign(operator.mod, other)
+        return self - self // other * other
 
     def __rmod__(self, other: int) -> Dim:
-        return other - floordiv(other, self) * self
+        return other - other // self * self
+
+    def __pow__(self, exponent: int) -> Dim:
+        if isinstance(exponent, Integral) and int(exponent) >= 0:
+            return product([self] * int(exponent))
+        return self._needs_value(exponent)
+
+    def _with_foreign(self, operation: Callable[[Any, Any], Dim], other: object) -> Dim:
+        return operation(self, int(other)) if isinstance(other, Integral) else self._needs_value(other)
+
+    def _needs_value(self, other: object = 0) -> Dim:
+        """Refuse what only a number can do, unless `other` is something, such as a tensor, that may know how."""
+        if not isinstance(other, Real | Symbolic):
+            return NotImplemented  # type: ignore[no-any-return]
+        raise DataTypeError(
+            f"the size {self} is not known until the graph runs, so it takes only +, -, *, // and % with integers. "
+            "For anything else, make it a tensor with Graph.constant."
+        )
+
+    __truediv__ = __rtruediv__ = __rpow__ = __lt__ = __le__ = __gt__ = __ge__ = _needs_value
+    __int__ = __float__ = __index__ = _needs_value
 
     def __repr__(self) -> str:
         parts = []
