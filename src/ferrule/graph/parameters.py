@@ -59,7 +59,8 @@ class Parameter(Tensor):
 
     def numpy(self) -> HostArray:
         """A copy of the newest values."""
-        return self._weight.storage.read()
+        with blaming(self.name):
+            return self._weight.storage.read()
 
     def write(self, array: Any) -> None:
         """Replace the values by a copy of `array`, which must have this parameter's shape."""

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
+from ferrule.core.errors import OutOfMemoryError
 from ferrule.core.locks import Lock
 from ferrule.ir.layout import Layout
 from ferrule.ir.views import concrete
@@ -74,7 +75,12 @@ class Storage:
     def read(self) -> HostArray:
         """A copy of the values."""
         with self.guard.held:
-            return np.array(self._values(), self.dtype.numpy, order="C")
+            try:
+                return np.array(self._values(), self.dtype.numpy, order="C")
+            except MemoryError as error:
+                raise OutOfMemoryError(
+                    f"the host has no room for {self.dtype} values of shape {self.shape}."
+                ) from error
 
     def write(self, values: HostArray) -> None:
         """Replace the values by `values`, which have the right shape and must not change afterwards."""
