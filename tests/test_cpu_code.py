@@ -1,0 +1,87 @@
+"""The machine code of every CPU target, whether or not this host can run it."""
+
+import ctypes
+import ctypes.util
+import re
+import struct
+
+import pytest
+from harness import Case, Named, all_cases, lowered, normal
+
+from ferrule.backends.cpu import jit
+from ferrule.backends.cpu.backend import CpuCompiler
+from ferrule.backends.cpu.pool import driver_source
+from ferrule.backends.cpu.targets import TARGETS
+from ferrule.core.settings import Settings
+from ferrule.layers import Convolution, FullyConnected
+from ferrule.runtime.compiling import compile_function
+
+LINK_PROBE = "memcpy"
+every_target = pytest.mark.parametrize("name", TARGETS)
+
+
+def undefined_symbols(elf):
+    (start,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
+    sections = list(struct.iter_unpack("<4xI16xQQI20x", elf[start : start + 64 * count]))
+    ((_, offset, size, link),) = (section for section in sections if section[0] == 2)  # The table of symbols.
+    names = elf[sections[link][1] :]
+    symbols = struct.iter_unpack("<I2xH16x", elf[offset : offset + size])
+    return {names[at : names.index(0, at)].decode() for at, section in symbols if at and not section}
+
+
+@every_target
+def test_objects_need_nothing_but_the_maths_library(name):
+    target, needed = TARGETS[name], set()
+    for case in all_cases():
+        if re.match("operators-|matmul-(float|int)|reductions-(float16|bool)|convolution-strided", case.name):
+            for code in compile_function(*lowered(case), CpuCompiler(target), Settings.read()).code:
+                needed |= undefined_symbols(code)
+    needed |= undefined_symbols(jit.compile_object(driver_source(target.architecture), target))
+    library = ctypes.CDLL(ctypes.util.find_library("m"))
+    assert {"sinf", LINK_PROBE} <= needed
+    assert not [symbol for symbol in needed if symbol.startswith("_") or not hasattr(library, symbol)]
+    assert not needed & {"expf", "logf", "tanhf", "erff", "fmaf"}, "these would be called once for each lane"
+
+
+class Recording(CpuCompiler):
+    def __init__(self, target):
+        super().__init__(target)
+        self.products = []
+
+    def generate(self, group, buffers, workspace):
+        launch, source = super().generate(group, buffers, workspace)
+        self.products += [source] * bool(group.scheduled)
+        return launch, source
+
+
+def innermost_loops(assembly):
+    """The instructions of each block that jumps back to its own start."""
+    for label, block in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+)", assembly, re.MULTILINE):
+        if loop := re.match(rf"(.*?){re.escape(label)}\n", block, re.DOTALL):
+            yield loop[1]
+
+
+PRODUCTS = [
+    Case("linear", FullyConnected(512), None, [normal(Named("batch", 128), 784)]),
+    Case("convolution", Convolution(64, 3, padding=1), None, [normal(Named("batch", 32), 64, 14, 14)]),
+]
+WITHOUT_FMA = "without a fused multiply-add, twelve sums and their products need more than 16 registers"
+KNOWN_SPILLS = {
+    ("x86-64", "linear"): WITHOUT_FMA,
+    ("x86-64", "convolution"): WITHOUT_FMA,
+    ("neon", "convolution"): "an unrolled tile of 24 sums leaves LLVM too few of the 32 registers",
+}
+
+
+@every_target
+@pytest.mark.parametrize("case", PRODUCTS, ids=str)
+def test_the_inner_loop_of_a_product_leaves_the_stack_alone(case, name, empty_cache, request):
+    if reason := KNOWN_SPILLS.get((name, case.name)):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    compiler = Recording(TARGETS[name])
+    compile_function(*lowered(case), compiler, Settings.read())
+    assert len(compiler.products) == 3  # The result and its two gradients.
+    for source in compiler.products:
+        loops = innermost_loops(jit.assembly(source, compiler.target))
+        hottest = max(loops, key=lambda loop: len(re.findall("vfmadd|mulps|fmla", loop)))
+        assert not re.findall(r".*(?:%rsp|\bsp\b).*", hottest)

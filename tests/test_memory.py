@@ -1,0 +1,82 @@
+"""Memory is known before a run, and does not grow."""
+
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+from networks import bits_of, losses, samples, trainer
+
+import ferrule as fr
+from ferrule.runtime import executable
+
+
+def test_the_size_is_final_after_compiling(device, monkeypatch):
+    training = trainer(device)
+    assert training.device_memory_size == 0
+    training.compile({"batch": 64})
+    size = training.device_memory_size
+    monkeypatch.delattr(executable, "compile_function")
+    for count in (64, 33, 50):
+        training.execute(samples(count))
+    assert training.device_memory_size == size > 0
+
+
+def test_a_plan_larger_than_memory_fails_before_the_first_step(device):
+    training, twin = trainer(device), trainer(device)
+    with pytest.raises(MemoryError, match=r"the plan needs [\d,]+ bytes .* has [\d,]+ free") as raised:
+        training.compile({"batch": 2**40})
+    assert isinstance(raised.value, fr.FerruleError)
+    assert losses(training) == losses(twin)
+    assert bits_of(training.graph.state_dict()) == bits_of(twin.graph.state_dict())
+
+
+def test_results_and_weights_count_toward_the_plan(device):
+    graph = fr.Graph()
+    x, huge = graph.input("x", ("n",)), graph.parameter("huge", (2**24, 2**24))
+    with pytest.raises(fr.OutOfMemoryError, match=f"{4 * 2**48:,} for weights"):
+        fr.InferenceGraph(graph, device=device, outputs={"y": huge[0, 0]}).execute({})
+    with pytest.raises(fr.OutOfMemoryError, match="huge"):
+        huge.numpy()
+    outer = fr.InferenceGraph(graph, device=device, outputs={"y": x[:, None] * x})
+    with pytest.raises(fr.OutOfMemoryError, match=f"{4 * 2**40:,} for results"):
+        outer.execute({"x": np.zeros(2**20, np.float32)})
+    assert outer.execute({"x": [3]})["y"].item() == 9
+
+
+def test_steps_leave_nothing_behind(device):
+    training, batch = trainer(device), samples()
+    tracemalloc.start()
+    try:
+        sizes = []
+        for steps in (100, 3000):
+            for _ in range(steps):
+                training.execute(batch)
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 3000  # Less than a byte for each step.
+
+
+def test_the_store_of_plans_has_a_bound(device, monkeypatch):
+    monkeypatch.setattr(executable, "MOST_PLANS", 3)
+    graph = fr.Graph()
+    graph.output("y", graph.input("x", ("length",)).sum() * graph.parameter("w", (), 2))
+    inference = fr.InferenceGraph(graph, device=device)
+    lengths = [*range(1, 501), 1, 7, 500]
+    assert [float(inference.execute({"x": np.ones(n)})["y"]) for n in lengths] == [2 * n for n in lengths]
+    assert len(inference._main().executable._plans) == 3
+    assert len(inference._main().executable._calls) <= executable.MOST_CALLS
+
+
+def test_a_dropped_executable_frees_its_plans_but_not_its_weights(device):
+    training = trainer(device)
+    losses(training)
+    graph, plan = training.graph, weakref.ref(training._main().executable._current.plan)
+    weights = bits_of(graph.state_dict())
+    del training
+    gc.collect()
+    assert plan() is None
+    assert bits_of(graph.state_dict()) == weights

@@ -1,0 +1,111 @@
+"""Calls from many threads, the pool of workers, and forks."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from networks import function_of, output_of, start_python
+
+import ferrule as fr
+from ferrule.backends.cpu import host
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork and /proc")
+
+THREADED_PRODUCT = """
+import os, signal, threading, time
+import numpy as np
+from ferrule.backends.cpu import host
+from networks import function_of
+
+host.usable_cores = lambda: 2
+x = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+square = function_of(lambda x: x @ x, x.shape, sys.argv[1])
+expected = square(x).numpy()
+"""
+
+
+def in_threads(work, count):
+    with ThreadPoolExecutor(count) as executor:
+        return list(executor.map(work, range(count)))
+
+
+def test_each_caller_gets_its_own_result(device):
+    double = function_of(lambda x: 2 * x, ("n",), device)
+
+    def work(number):
+        return {tuple(double(np.full(number + 1, number))) for _ in range(200)}
+
+    assert in_threads(work, 8) == [{(2 * number,) * (number + 1)} for number in range(8)]
+
+
+def test_separate_graphs_share_the_pool(monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
+
+    def work(number):
+        square = function_of(lambda x: x @ x, (160, 160), "cpu")
+        return {x for _ in range(30) for x in np.unique(square(np.full((160, 160), number)))}
+
+    assert in_threads(work, 4) == [{160 * number**2} for number in range(4)]
+
+
+def test_no_step_is_lost_and_no_reader_sees_half_of_one(device):
+    graph = fr.Graph()
+    a, b = graph.parameter("a", (300, 300), 0), graph.parameter("b", (300, 300), 0)
+    training = fr.TrainingGraph(graph, -(a + b).sum(), fr.optimizers.SGD(1), device=device)
+    inference = fr.InferenceGraph(graph, device="cpu", outputs={"gap": abs(a - b.T).max()})
+
+    def work(number):
+        for _ in range(50):
+            training.execute({})
+            assert float(inference.execute({})["gap"]) == 0
+            assert len(np.unique(list(graph.state_dict().values()))) == 1
+
+    in_threads(work, 3)
+    assert training.step_count == a.numpy()[0, 0] == 150
+
+
+@linux_only
+def test_a_forked_child_computes_the_same_while_its_parent_is_busy():
+    code = """
+def busy():
+    while True:
+        square(x)
+
+threading.Thread(target=busy, daemon=True).start()
+for _ in range(5):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        fresh = function_of(lambda x: x @ x, x.shape, "cpu")
+        os._exit(not (np.array_equal(square(x), expected) and np.array_equal(fresh(x), expected)))
+    print(os.waitpid(child, 0)[1])
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")).split() == ["0"] * 5
+
+
+@pytest.mark.gpu
+def test_a_forked_child_cannot_use_the_gpu():
+    code = """
+import ferrule
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    try:
+        square(x)
+    except ferrule.DeviceError as error:
+        os._exit("fork" not in str(error))
+    os._exit(2)
+print(os.waitpid(child, 0)[1], np.array_equal(square(x), expected))
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, "gpu")) == "0 True"
+
+
+@linux_only
+def test_an_idle_worker_sleeps_and_lets_the_process_end():
+    code = """
+(worker,) = [thread for thread in threading.enumerate() if thread.name == "ferrule"]
+signal.alarm(60)
+while any("State:\\tS" not in open(f"/proc/self/task/{worker.native_id}/status").read() for _ in range(100)):
+    time.sleep(0.01)
+print(np.array_equal(square(x), expected))
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")) == "True"
