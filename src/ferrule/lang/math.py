@@ -219,7 +219,7 @@ def log1p(x: Value) -> Value:
 @for_float32
 def expm1(x: Value) -> Value:
     """e^x - 1, by a series where the subtraction would cancel."""
-    return (abs(x) < 0.7).select(_with_sign_of(x, fma(x * x, polynomial(x, EXPM1), x)), exp(x) - 1.0)
+    return (abs(x) < 0.7).select(with_sign_of(x, fma(x * x, polynomial(x, EXPM1), x)), exp(x) - 1.0)
 
 
 @for_float32

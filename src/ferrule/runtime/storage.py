@@ -78,9 +78,7 @@ class Storage:
             try:
                 return np.array(self._values(), self.dtype.numpy, order="C")
             except MemoryError as error:
-                raise OutOfMemoryError(
-                    f"the host has no room for {self.dtype} values of shape {self.shape}."
-                ) from error
+                raise OutOfMemoryError(f"the host has no room for {self.dtype} of shape {self.shape}.") from error
 
     def write(self, values: HostArray) -> None:
         """Replace the values by `values`, which have the right shape and must not change afterwards."""
