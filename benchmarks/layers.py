@@ -23,11 +23,12 @@ def check(case: Case, ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.nd
     shapes = [{name: array.shape for name, array in side.items()} for side in (ours, theirs)]
     if shapes[0] != shapes[1]:
         raise DisagreementError(f"{case.name}: Ferrule gives {shapes[0]}, but PyTorch {shapes[1]}.")
-    for name, expected in theirs.items():
+    for name in theirs:
+        result, expected = np.asarray(ours[name], np.float32), np.asarray(theirs[name], np.float32)
         if case.random:
-            agree = np.isclose(ours[name].std(), expected.std(), rtol=RANDOM_TOLERANCE, atol=0)
+            agree = np.isclose(result.std(), expected.std(), rtol=RANDOM_TOLERANCE, atol=0)
         else:
-            agree = np.allclose(ours[name], expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
+            agree = np.allclose(result, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
         if not agree:
             raise DisagreementError(f"{case.name}: the two sides differ for {name}.")
 

@@ -1,11 +1,13 @@
 """The benchmarks at small sizes. They check that both sides agree; no time is asserted."""
 
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import ferrule as fr
 from benchmarks import footprint, layer_sides, layers, steps
 from benchmarks.layer_cases import CASES
 from benchmarks.sides import DisagreementError
@@ -20,6 +22,8 @@ SMALL = {
     "tiny": {},
     "cnn": {"settings": {"widths": (4, 8), "hidden": 16}, "shape": (1, 8, 8)},
     "resnet18": {"settings": {"widths": (4, 8)}, "shape": (3, 16, 16)},
+    "transformer": {"settings": {"depth": 1, "heads": 2, "hidden": 24}, "shape": (6, 16)},
+    "lstm": {"settings": {"depth": 2, "hidden": 12}, "shape": (5, 8)},
 }
 
 
@@ -29,7 +33,7 @@ def rows(text: str) -> list[list[str]]:
 
 
 def test_workloads_agree_with_pytorch(capsys):
-    workloads = {name: replace(WORKLOADS[name], batch=4, **changes) for name, changes in SMALL.items()}
+    workloads = {name: replace(workload, batch=4, **SMALL[name]) for name, workload in WORKLOADS.items()}
     steps.print_table(workloads, MACHINE, ONE_STEP)
     table = rows(capsys.readouterr().out)
     assert [row[0] for row in table] == [f"`{name}`" for name in SMALL]
@@ -45,6 +49,11 @@ def test_layer_agrees_with_pytorch(case, monkeypatch):
     weights, results = ours.weights(), ours.results()
     assert results.keys() >= {f"input {number}" for number, source in enumerate(case.sources) if source.differentiated}
     layers.check(case, results, layer_sides.Theirs(case.name, 4, MACHINE, weights, case.has_images).results())
+
+
+def test_every_layer_has_a_row():
+    classes = {name for name, x in vars(fr.layers).items() if isinstance(x, type) and issubclass(x, fr.Layer)}
+    assert classes - {re.match(r"\w+", case.name)[0] for case in CASES} == {"Sequential"}
 
 
 def test_layers_table_takes_name_filters(capsys):
