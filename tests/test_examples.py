@@ -146,3 +146,12 @@ def test_gpt_names_a_bad_text(run, tmp_path, content, message):
 
 def test_lstm_learns_the_order_of_marks(run):
     assert figure(run("sequences", "--epochs", 2), "Accuracy") >= 95
+
+
+def test_detector_finds_shapes_and_draws_their_boxes(run, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    result = run("detector", "--epochs", 5)
+    assert figure(result, "Shapes found") >= 80
+    assert figure(result, "Boxes that are right") >= 80
+    with image.open(tmp_path / "detections.png") as picture:
+        assert (np.asarray(picture) == (255, 0, 0)).all(axis=-1).sum() > 5000  # The outlines are red.
