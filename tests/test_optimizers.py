@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from ferrule.runtime.plan import Plan
 from harness import assert_close, to_torch
 
 import ferrule as fr
@@ -155,6 +156,15 @@ def test_cosine_schedule_warms_up_then_falls(device):
     weights = [1, *(weight_after_step(training) for _ in range(8))]
     falling = [0.2 * (1 + math.cos(math.pi * quarters / 4)) for quarters in range(5)]
     assert -np.diff(weights) == pytest.approx([0.2, 0.4, *falling, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", [SGD, AdamW])
+def test_a_schedule_uploads_the_rate_and_nothing_else(kind, device, monkeypatch):
+    training, twin = (descending(kind(lambda step: 0.1 * step), device) for _ in range(2))
+    expected = [weight_after_step(twin) for _ in range(3)]
+    first = weight_after_step(training)
+    monkeypatch.delattr(Plan, "attach")
+    assert [first, weight_after_step(training), weight_after_step(training)] == expected
 
 
 def test_a_schedule_that_gives_nonsense_changes_nothing(device):

@@ -87,8 +87,9 @@ class TrainingGraph(Runner):
         if not self._updater.scheduled:
             return self._routine(TrainingGraph._make_step)(inputs)
         with self._graph._guard.held:
-            self._updater.write_rate()
-            return self._main()(inputs)
+            step = self._main()
+            self._updater.write_rate(step.executable)
+            return step(inputs)
 
     def gradients(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The gradient of the loss for each parameter that trains, by name and before clipping. Nothing changes."""

@@ -12,7 +12,9 @@ from ferrule.graph.lowering import Lowering
 from ferrule.graph.optimizer import LearningRate, Optimizer, Step, checked_rate
 from ferrule.graph.parameters import Weight
 from ferrule.graph.tensor import Tensor
+from ferrule.ir.elementwise import where
 from ferrule.ir.value import Value, originating
+from ferrule.runtime.executable import Executable
 from ferrule.runtime.storage import Storage
 
 
@@ -43,8 +45,8 @@ class Updater:
         step = int(self.steps.read())
         return number(f"the learning rate at step {step}", self.learning_rate(step), least=0)
 
-    def write_rate(self) -> None:
-        self._rate.write(np.array(self.current_rate()))
+    def write_rate(self, step: Executable) -> None:
+        step.write(self._rate, np.array(self.current_rate()))
 
     def slot(self, weight: Weight, name: str) -> Storage:
         stored = weight.storage
@@ -62,7 +64,10 @@ class Updater:
         steps = lowering.state(self.steps)
         with originating("update"):
             lowering.updates[steps] = steps + 1
-        step = Step(tensor(lowering.updates[steps]).astype("float64"), tensor(lowering.state(self._rate)))
+            # Tied to the count, the rate stays out of the prepared values. A schedule would otherwise have all
+            # of those, such as frozen weights' packed copies, made again at every step.
+            rate = where(lowering.updates[steps] > 0, lowering.state(self._rate), 0)
+        step = Step(tensor(lowering.updates[steps]).astype("float64"), tensor(rate))
         weights = {weight.name: lowering.state(weight.storage) for weight in gradients}
         slots = {w.name: {name: lowering.state(self.slot(w, name)) for name in self.optimizer.slots} for w in gradients}
         results = self.optimizer._update_all(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ferrule.core import dims
+from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import OutOfRangeError, ShapeError, blaming
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
@@ -61,6 +62,14 @@ class Executable:
         if failed:
             self._report(failed, witness, sized.sizes)
         return outputs
+
+    def write(self, storage: Storage, values: HostArray) -> None:
+        """Write to one of the storages, without making the next run look at all the others."""
+        with self._guard.held:
+            attached = self._current if self._guard.visits == self._visits else None
+            storage.write(values)
+            if attached and attached.plan.refresh(storage):
+                self._visits = self._guard.visits
 
     def compile(self, sizes: Mapping[str, int]) -> None:
         """Make the plan for `sizes`, which name every axis, and reserve its memory."""

@@ -65,6 +65,14 @@ class Plan:
                 "Use a smaller batch or a smaller network."
             )
 
+    def refresh(self, storage: Storage) -> bool:
+        """Upload one storage of an attached plan. False if values are derived from it, which takes `attach`."""
+        if storage in self._watched:
+            return False
+        number = self._storages.index(storage)
+        storage.replica(self._site.backend, self.program.state_layouts[number], writing=number in self._written)
+        return True
+
     def attach(self, call: Call) -> None:
         """Bring the state up to date on the device, and everything that is derived from it."""
         site = self._site
