@@ -24,6 +24,10 @@ CASES = [
     product("several-blocks-deep", normal(7, 701), normal(701, 9)),
     product("summed-in-parts", normal(3, 4099), normal(4099, 5)),
     product("many-tasks", normal(301, 37), normal(37, 131)),
+    # A GPU sends only products from about this size to its library.
+    product("large", normal(Named("m", 517), 259), normal(521, 259), lambda a, b: a @ b.T),
+    product("large-batched", normal(Named("b", 3), 83, 67), normal(Named("b", 3), 67, 71)),
+    product("large-float64", normal(2, 83, 97, dtype="float64"), normal(2, 97, 71, dtype="float64")),
     product("named", normal(Named("m", 5), Named("k", 11)), normal(Named("k", 11), Named("n", 19))),
     product("named-parts", normal(3, Named("k", 2100)), normal(Named("k", 2100), 5)),
     product("named-batch", normal(Named("b", 3), Named("t", 6), 5), normal(Named("b", 3), 5, Named("t", 6))),

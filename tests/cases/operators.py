@@ -63,6 +63,8 @@ def conversions(x):
 
 
 CASES = [
+    # NVIDIA's assembler can shift first and negate afterwards.
+    Case("shift-of-negation", *[lambda x: (-x >> 1) + 2] * 2, [integers(37, high=99, dtype="int32")]),
     *(
         both(f"arithmetic-{t}", arithmetic, normal(2, 35, dtype=t), uniform(2, 35, low=0.5, high=2, dtype=t))
         for t in ("float16", "bfloat16", "float32", "float64")

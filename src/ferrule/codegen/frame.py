@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ferrule.core import dims
-from ferrule.core.dims import Dim, Symbol
+from ferrule.core.dims import Dim, Shape, Symbol
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import CompilerError
 from ferrule.ir.elements import Apply, Choose, Element, Lookup, Position, Read, Scalar, walk
-from ferrule.ir.groups import Group, Store
+from ferrule.ir.groups import Group, Store, index_symbols
 from ferrule.ir.value import Value
 from ferrule.lang import kernel as lang
 from ferrule.lang.convert import from_memory, memory_type, to_memory
@@ -39,6 +39,12 @@ class Spot:
 
     def knowing(self, known: Mapping[Element, lang.Value]) -> "Spot":
         return Spot(self.place, self.guards, {**self.known, **known})
+
+
+def place_of(shape: Shape, index: Sequence[Dim]) -> dict[Symbol, Dim]:
+    """The place at `index`, for formulas in terms of the `index_symbols` of `shape`."""
+    symbols = map(dims.as_symbol, index_symbols(shape))
+    return {symbol: at for symbol, at in zip(symbols, index, strict=True) if symbol}
 
 
 class Frame:

@@ -7,12 +7,11 @@ Lanes run along the columns, and never meet in one element.
 
 from collections.abc import Callable, Sequence
 
-from ferrule.codegen.frame import Frame, Spot
+from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elementwise import add
-from ferrule.ir.groups import index_symbols
 from ferrule.ir.indexing import ScatterRows
 from ferrule.lang.convert import from_memory, to_memory
 from ferrule.lang.indexing import Guards
@@ -143,8 +142,7 @@ class _Schedule:
         return self.indexer.bind_clamped(index, self.rows)
 
     def _read(self, operand: int, index: Sequence[Dim], guards: Guards) -> Value:
-        symbols = map(dims.as_symbol, index_symbols(self.result.operands[operand].shape))
-        place = {symbol: at for symbol, at in zip(symbols, index, strict=True) if symbol}
+        place = place_of(self.result.operands[operand].shape, index)
         return self.frame.evaluate([self.frame.group.operands[operand]], Spot(place, guards))[0]
 
     def _offset(self, plane: Dim, row: Dim, column: Dim) -> Dim:

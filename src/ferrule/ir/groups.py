@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape, Symbol
-from ferrule.ir.elements import LOOKED_UP, Element, Read, cost_of, walk
+from ferrule.ir.elements import LOOKED_UP, Element, Read, Supplied, cost_of, walk
 from ferrule.ir.layout import Layout
 from ferrule.ir.value import Value
 
@@ -80,6 +80,11 @@ class Group:
     def reads(self) -> list[Read]:
         """What the formulas read from memory."""
         return [part for part in walk(store.element for store in self.stores) if isinstance(part, Read)]
+
+    @property
+    def supplied(self) -> Element:
+        """What stands for the scheduled value's element in the formulas of its epilogue."""
+        return next(part for part in walk(store.element for store in self.stores) if isinstance(part, Supplied))
 
     @property
     def sources(self) -> list[Value]:

@@ -12,13 +12,13 @@ from dataclasses import replace
 
 from ferrule.backends.cpu.contraction import Contraction, choose_tiling
 from ferrule.backends.cpu.targets import Target
-from ferrule.codegen.frame import Frame, Spot
+from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.loops import steps_of, visit
 from ferrule.codegen.nest import UNROLLED_COST, Axis, merge_axes
 from ferrule.core import dims
-from ferrule.core.dims import Dim, Shape, Symbol
+from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
-from ferrule.ir.elements import Read, Supplied, walk
+from ferrule.ir.elements import Read
 from ferrule.ir.groups import index_symbols
 from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Pointer, Variable
@@ -34,12 +34,6 @@ def trace_contraction(frame: Frame, target: Target) -> tuple[Dim, Dim]:
     with frame.guarded():
         schedule.trace()
     return schedule.tasks, schedule.op.work(schedule.result) + schedule.result.size * frame.group.cost
-
-
-def _at(shape: Shape, index: Sequence[Dim]) -> dict[Symbol, Dim]:
-    """The place at `index`, for formulas in terms of the `index_symbols` of `shape`."""
-    symbols = map(dims.as_symbol, index_symbols(shape))
-    return {symbol: at for symbol, at in zip(symbols, index, strict=True) if symbol}
 
 
 class _Schedule:
@@ -85,7 +79,7 @@ class _Schedule:
         return self._offset(self.b, 1, (*self.batch, *depth, column))
 
     def _offset(self, read: Read, operand: int, index: Shape) -> Dim:
-        return dims.substitute(read.offset, _at(self.result.operands[operand].shape, index))
+        return dims.substitute(read.offset, place_of(self.result.operands[operand].shape, index))
 
     def _divide_depth(self, most: int) -> tuple[list[Axis], list[Axis]]:
         """The depth axes that count blocks of about `most` terms, and those within a block."""
@@ -201,15 +195,14 @@ class _Schedule:
 
     def _epilogue(self, sums: Pointer, row: Dim, column: Dim, width: Dim) -> None:
         group = self.frame.group
-        supplied = next(part for part in walk(store.element for store in group.stores) if isinstance(part, Supplied))
         outer = (self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape))
 
         def vectors(run: Sequence[tuple[Dim, Guards]]) -> None:
             spots = [
                 Spot(
-                    _at(group.shape, (*outer, column + at)),
+                    place_of(group.shape, (*outer, column + at)),
                     guards,
-                    {supplied: self.indexer.load(sums, row * self.tiling.columns + at)},
+                    {group.supplied: self.indexer.load(sums, row * self.tiling.columns + at)},
                 )
                 for at, guards in run
             ]

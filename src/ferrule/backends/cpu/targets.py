@@ -29,13 +29,14 @@ class Target:
 
 
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (  # The best first.
         Target(
             "avx512",
             "x86_64",
-            (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+            _AVX512,
             "skylake-avx512",
             16,
             32,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ferrule.backends.cuda import nvrtc, transfer
+from ferrule.backends.cuda.dots import Dots, trace_dots
 from ferrule.backends.cuda.emitter import LANES, emit
 from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
@@ -50,7 +51,7 @@ class CudaCompiler:
                 y.op.routine, group.label, arguments, 2, sizes, 1, dims.bound(y.op.work(y)), 0, settings
             ), None
         frame = Frame(group, buffers, self.grid)
-        return frame.finish(*trace_group(frame), emit)
+        return frame.finish(*(trace_dots if y and isinstance(y.op, Dots) else trace_group)(frame), emit)
 
     def units(self, sources: Sequence[str]) -> list[str]:
         return ["\n".join([transfer.SOURCE, *sources])]  # Starting NVRTC takes as long as several kernels do.

@@ -176,6 +176,9 @@ class _Printer:
         if dtype.is_integer and (op in WRAPPING or op == "negative"):
             unsigned = TYPES[DataType.UINT64 if dtype.itemsize == 8 else DataType.UINT32]
             operands = [f"({unsigned}){operand}" for operand in operands]
+        if op == "right_shift":
+            # ptxas 13.0 compiles (-x >> n) + c as -(x >> n) + c if it knows n. It cannot know that this adds 0.
+            operands[1] = f"({operands[1]} + (int)(tasks >> 62))"
         if op == "negative":
             return f"-{operands[0]}"
         if op in OPERATORS and not (dtype.is_float and op in FUNCTIONS):

@@ -26,12 +26,14 @@ from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Buffer, Launch, Prog
 if TYPE_CHECKING:
     from ferrule.backends.cuda.backend import CudaBackend
 
-STATUS_WORDS = STATUS_BYTES // 8
+
+STATUS = Slot(Space.STATUS)
+TABLE = Buffer(Slot(Space.STATUS, 1), 0, 1)  # Stands for the GPU's copy of the table, in dependencies.
 
 
 class Port(NamedTuple):
     """A slot that data passes through: `nbytes` of it, if the program uses it at all. A small one is moved by
-    the graph itself, to or from the address in `entry` of the host's table."""
+    the graph itself, to or from the address in `entry` of the table."""
 
     slot: Slot
     address: int
@@ -45,25 +47,30 @@ class LoadedProgram:
         self.program, self.backend, self.context = program, backend, backend.context
         self._calls: WeakSet[ProgramCall] = WeakSet()
         self._releases: list[Callable[[], object]] = []
-        sizes = {Slot(Space.INPUT, number): nbytes for number, nbytes in enumerate(program.input_bytes)}
+        sizes = {STATUS: STATUS_BYTES, Slot(Space.CONSTANT): len(program.constants)}
+        sizes |= {Slot(Space.INPUT, number): nbytes for number, nbytes in enumerate(program.input_bytes)}
         sizes |= {Slot(Space.OUTPUT, number): nbytes for number, nbytes in enumerate(program.output_bytes)}
-        sizes |= {Slot(Space.STATUS): STATUS_BYTES, Slot(Space.CONSTANT): len(program.constants)}
-        self._entries = {slot: STATUS_WORDS + number for number, slot in enumerate(sizes)}
         self._slots = {
             slot: backend.allocate((sizes[slot],), DataType.UINT8) for slot in program.slots if slot in sizes
         }
         self._addresses = {slot: array.address for slot, array in self._slots.items()}
         if program.constants:
             backend.upload(np.frombuffer(program.constants, np.uint8), self._slots[Slot(Space.CONSTANT)])
+
+        # Entry 0 of the table is the address of the host's copy of it. The status lands just before that copy.
+        self._entries = {slot: number for number, slot in enumerate(sizes, start=1)}
+        words = 2 * (len(sizes) // 2 + 1)
         with self.context:
             self._module = checked(cu.cuModuleLoadData(b"".join(program.code)))
             self._releases.append(partial(cu.cuModuleUnload, self._module))
-            self._table_address = int(checked(cu.cuMemAllocHost(8 * (STATUS_WORDS + len(sizes)))))
-            self._releases.append(partial(cu.cuMemFreeHost, self._table_address))
-        self.table = (ctypes.c_int64 * (STATUS_WORDS + len(sizes))).from_address(self._table_address)
-        """Host memory that the GPU can reach: the status, and then an entry for each port."""
-        self.table[:] = [0] * len(self.table)
-        self.table[self._entries[Slot(Space.STATUS)]] = self._table_address
+            pinned = int(checked(cu.cuMemAllocHost(STATUS_BYTES + 8 * words)))
+            self._releases.append(partial(cu.cuMemFreeHost, pinned))
+        ctypes.memset(pinned, 0, STATUS_BYTES + 8 * words)
+        self.status = (ctypes.c_int64 * (STATUS_BYTES // 8)).from_address(pinned)
+        self.table = (ctypes.c_int64 * words).from_address(pinned + STATUS_BYTES)
+        self.table[0], self.table[self._entries[STATUS]] = pinned + STATUS_BYTES, pinned
+        self._device_table = backend.allocate((words,), DataType.INT64)
+        backend.upload(np.array(self.table), self._device_table)
 
     def __del__(self) -> None:
         self.context.retired += self._releases
@@ -86,9 +93,14 @@ class LoadedProgram:
 
     def transfer(self, port: Port) -> Command:
         inward, buffer = port.slot.space is Space.INPUT, Buffer(port.slot, 0, port.nbytes)
-        arguments = port.address, self._table_address + 8 * port.entry, port.nbytes, int(inward)
-        queue = partial(self._launch, transfer.KERNEL, transfer.blocks(port.nbytes), transfer.THREADS, arguments)
-        return Command(queue, [buffer], [buffer] * inward)
+        return Command(self._copy(port.address, port.entry, port.nbytes, inward), [buffer, TABLE], [buffer] * inward)
+
+    def table_transfer(self) -> Command:
+        return Command(self._copy(self._device_table.address, 0, 8 * len(self.table), True), [TABLE], [TABLE])
+
+    def _copy(self, address: int, entry: int, nbytes: int, inward: bool) -> Callable[[], None]:
+        arguments = address, self._device_table.address + 8 * entry, nbytes, int(inward)
+        return partial(self._launch, transfer.KERNEL, transfer.blocks(nbytes), transfer.THREADS, arguments)
 
     def command(self, launch: Launch, sizes: Mapping[str, int]) -> Command:
         addresses = [self._addresses[buffer.slot] + buffer.offset for buffer in launch.buffers]
@@ -138,9 +150,9 @@ class ProgramCall:
     def _step_commands(self) -> tuple[list[Command], list[Command], list[Command]]:
         """The transfers in, the launches, and the transfers out."""
         loaded = self._loaded
-        leaving = [*self._outputs, loaded.port(Slot(Space.STATUS), STATUS_BYTES)]
+        leaving = [*self._outputs, loaded.port(STATUS, STATUS_BYTES)]
         inward, outward = ([loaded.transfer(port) for port in ports if port.small] for ports in (self._inputs, leaving))
-        return inward, self._commands(unroll(loaded.program.step, self._sizes)), outward
+        return [loaded.table_transfer(), *inward], self._commands(unroll(loaded.program.step, self._sizes)), outward
 
     def prepare(self) -> None:
         if launches := self._loaded.program.prepare:
@@ -192,4 +204,4 @@ class ProgramCall:
                 outputs.append(DeviceArray(memory.address, shape, dtype, self._loaded.backend.gpu, memory))
         finally:
             checked(cu.cuStreamSynchronize(stream))
-        return outputs, table[0], table[ALIGNMENT // 8]
+        return outputs, self._loaded.status[0], self._loaded.status[ALIGNMENT // 8]

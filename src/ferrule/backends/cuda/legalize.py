@@ -1,7 +1,9 @@
-"""Matrix products and convolutions as library calls."""
+"""Matrix products and convolutions as library calls, unless they are small."""
 
 from dataclasses import replace
 
+from ferrule.backends.cuda.dots import Dots
+from ferrule.backends.cuda.emitter import LANES
 from ferrule.backends.cuda.library import Conv, Gemm
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
@@ -12,15 +14,15 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import Transpose, move_axis, reshape, squeeze
 from ferrule.ir.windows import Slide, Slides, padded, unpadded
 
-SMALL_PRODUCT = 2**20  # Multiply-adds up to which a generated kernel, which fuses, beats starting a library's.
+# Multiply-adds, and elements, up to which a generated kernel beats a library's: `Dots`, or the decomposition.
+SMALL_PRODUCT, SMALL_RESULT, TINY_PRODUCT = 2**26, 2**19, 2**20
 UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
 
 
 def legalize(value: Value) -> Value | None:
     match value.op:
         case MatMul() if value.dtype.is_float:
-            a, b = value.operands
-            return _matmul(a, b) if dims.bound(value.size * a.shape[-1]) > SMALL_PRODUCT else None
+            return _matmul(value.operands[0], value.operands[1], dims.bound(value.size))
         case Transpose(order) if order == (1, 0) and value.operands[0].op == Gemm(True, False):
             # The gradient of a weight that is used transposed. Swapping its factors gives the weight's own layout.
             return Gemm(True, False)(*reversed(value.operands[0].operands))
@@ -29,7 +31,13 @@ def legalize(value: Value) -> Value | None:
     return None
 
 
-def _matmul(*operands: Value) -> Value:
+def _matmul(a: Value, b: Value, results: int) -> Value | None:
+    depth = dims.bound(a.shape[-1])
+    if a.ndim == 2 and depth >= LANES and results * depth <= SMALL_PRODUCT and results <= SMALL_RESULT:
+        return Dots()(Place()(a), Place()(swap(b)))
+    if results * depth <= TINY_PRODUCT:
+        return None
+    operands = a, b
     turned = [isinstance(x.op, Transpose) and x.op.order[-1] != x.ndim - 1 for x in operands]
     return Gemm(*turned)(*(Place()(swap(x) if turn else x) for x, turn in zip(operands, turned, strict=True)))
 

@@ -1,7 +1,8 @@
 """Moving small arrays into and out of a program's fixed slots, from inside its graph.
 
 A copy queued from Python costs the host several microseconds, and the GPU a gap. So the graph has a kernel
-for each small array, which finds the other end of its copy in a table in host memory. A run only fills that in.
+for each small array, which finds the other end of its copy in a table, and a run only fills that in. The
+table itself comes first, by the same kernel: each read of the host's memory takes a microsecond.
 """
 
 import math
@@ -12,10 +13,8 @@ THREADS = 256
 
 SOURCE = f"""
 extern "C" __global__ void __launch_bounds__({THREADS})
-{KERNEL}(char* slot, char* const volatile* entry, long long nbytes, long long inward) {{
-  __shared__ char* other;
-  if (threadIdx.x == 0) other = *entry;
-  __syncthreads();
+{KERNEL}(char* slot, char* const* entry, long long nbytes, long long inward) {{
+  char* other = *entry;
   if (!other) return;
   char* to = inward ? slot : other;
   const char* from = inward ? other : slot;
@@ -28,4 +27,4 @@ extern "C" __global__ void __launch_bounds__({THREADS})
 
 
 def blocks(nbytes: int) -> int:
-    return math.ceil(nbytes / (32 * THREADS))
+    return math.ceil(nbytes / (16 * THREADS))

@@ -1,0 +1,82 @@
+"""Small matrix products as a generated kernel, which takes an epilogue and starts sooner than a library's.
+
+A small result has too few tiles to fill a GPU with threads that each walk the whole depth. So here a warp's
+lanes divide the depth among them: each sums its share for a whole tile, and they add up their tiles at the end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ferrule.codegen.frame import Frame, Spot, place_of
+from ferrule.core import dims
+from ferrule.core.dims import Dim
+from ferrule.core.dtypes import DataType
+from ferrule.ir.elements import Scheduled
+from ferrule.ir.value import TensorType, Value
+from ferrule.lang import kernel as lang
+from ferrule.lang.indexing import Guards
+from ferrule.lang.math import fma
+
+COLUMNS = 8  # Of a tile. That many floats are the least that memory moves at a time.
+WARPS_WANTED = 1024  # Below this many, tiles are half as high.
+
+
+@dataclass(frozen=True)
+class Dots(Scheduled):
+    """The dot product of each row of `a` with each row of `b`."""
+
+    takes_epilogue = True
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return replace(a, shape=(a.shape[0], b.shape[0]))
+
+    def work(self, y: Value) -> Dim:
+        return y.size * y.operands[0].shape[1]
+
+
+def trace_dots(frame: Frame) -> tuple[Dim, Dim]:
+    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
+    k, indexer, group, y = frame.kernel, frame.indexer, frame.group, frame.group.scheduled
+    assert y is not None
+    (rows, columns), depth = y.shape, y.operands[0].shape[1]
+    height = 8 if dims.bound(y.size) >= WARPS_WANTED * 8 * COLUMNS else 4
+    grid = dims.ceildiv(rows, height), dims.ceildiv(columns, COLUMNS)
+    top, left = (block * side for block, side in zip(indexer.task(grid), (height, COLUMNS), strict=True))
+
+    def vectors(operand: int, first: Dim, count: int, at: Dim, guards: Guards) -> list[lang.Value]:
+        """Rows beyond the last repeat it. The epilogue leaves them out."""
+        x, read = y.operands[operand], group.operands[operand]
+        places = (place_of(x.shape, (dims.minimum(first + row, x.shape[0] - 1), at)) for row in range(count))
+        return [frame.evaluate([read], Spot(place, guards))[0] for place in places]
+
+    def multiply(run: Sequence[tuple[Dim, Guards]]) -> None:
+        loaded = [(vectors(0, top, height, *place), vectors(1, left, COLUMNS, *place)) for place in run]
+        for of_a, of_b in loaded:
+            for total, (a, b) in zip(sums, ((a, b) for a in of_a for b in of_b), strict=True):
+                total.value = fma(a, b, total.value)
+
+    with frame.guarded():
+        sums = [lang.Variable(k.constant(0, y.dtype, vector=True)) for _ in range(height * COLUMNS)]
+        indexer.sweep(depth, frame.grid.vectors, multiply)
+        spots = []
+        for number, total in enumerate(_spread_totals([total.value for total in sums])):
+            element = number * k.lanes + indexer.lane.dim
+            row, column = top + element // COLUMNS, left + element % COLUMNS
+            guards = (rows - 1 - row, columns - 1 - column)
+            spots.append(Spot(place_of(y.shape, (row, column)), guards, {group.supplied: total}))
+        frame.store(group.stores, spots)
+    return dims.product(grid), Dots().work(y)
+
+
+def _spread_totals(vectors: list[lang.Value]) -> list[lang.Value]:
+    """The sum over the lanes of each of `vectors`: that of number n ends up in lane n % lanes of result n // lanes.
+
+    Each round halves the vectors, so all of them take about as many exchanges as there are vectors.
+    """
+    k, distance = vectors[0].kernel, 1
+    while distance < k.lanes:
+        odd = (k.lane(DataType.INT32) & distance).differs(0)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [odd.select(b, a) + odd.select(a, b).exchange(distance) for a, b in pairs]
+        distance *= 2
+    return vectors
