@@ -150,7 +150,7 @@ def test_lstm_learns_the_order_of_marks(run):
 
 def test_detector_finds_shapes_and_draws_their_boxes(run, tmp_path):
     image = pytest.importorskip("PIL.Image")
-    result = run("detector", "--epochs", 5)
+    result = run("detector", "--epochs", 8)
     assert figure(result, "Shapes found") >= 80
     assert figure(result, "Boxes that are right") >= 80
     with image.open(tmp_path / "detections.png") as picture:
