@@ -268,6 +268,11 @@ class _Printer:
     def load(self, value: Value) -> str:
         address, *spacing, mask = value.operands
         pointer, kind, align = self.name(address), self.type_of(value), value.dtype.itemsize
+        if value.op == "gather" and _always(mask):  # As in `spaced`, separate loads are faster.
+            element = _element_type(value.dtype)
+            offsets = (self.extract(spacing[0], lane) for lane in range(self.lanes))
+            places = (self.let(f"getelementptr {element}, ptr {pointer}, i64 {offset}") for offset in offsets)
+            return self.assemble(value, (self.let(f"load {element}, ptr {at}") for at in places))
         if mask.vector or value.op == "gather":
             function, pointers = self.masked("load", "gather", value, address, spacing)
             return self.call(kind, function, [pointers, self.lane_mask(mask), (kind, "zeroinitializer")])
