@@ -11,6 +11,8 @@ from ferrule.ir.groups import Group, Store, slowest_first
 from ferrule.target.backend import Grid
 
 UNROLLED_COST = 100  # Instructions up to which a loop's body is repeated for several vectors.
+LINE = 16  # Elements in a cache line.
+LONGEST_STRIDED = 128  # Cache lines that stay in cache even if they lie a power of two apart.
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def choose_nest(group: Group, grid: Grid) -> Nest:
     for store in group.stores:
         if store is largest and store.layout.tile:  # Write one panel after another.
             _split_into(kept, kept, store.index[store.layout.order[-1]], store.layout.tile)
+    if kept and kept[-1].in_lanes and not reduced and _transposes(kept, uses, largest):
+        _split_into(kept, kept, kept[-1].symbol.dim, max(grid.lanes, LINE))
     widths = [width for width in (1, 2, 4, 8) if width <= grid.vectors and width * group.cost <= UNROLLED_COST]
     lengths = [dims.bound(axis.count) for axis in kept + reduced if axis.in_lanes]
     return Nest(kept, reduced, max((w for w in widths if w * grid.lanes <= sum(lengths)), default=1))
@@ -95,6 +99,20 @@ def merge_axes(axes: Sequence[Axis], used: Sequence[Dim]) -> list[Axis]:
 def _continues(dim: Dim, outer: Axis, inner: Axis) -> bool:
     rate = dims.coefficient(dim, inner.symbol)
     return rate is not None and dims.coefficient(dim, outer.symbol) == rate * inner.count
+
+
+def _transposes(kept: Sequence[Axis], uses: Sequence[Store | Read], largest: Store | Read) -> bool:
+    """Whether each lane needs a cache line of its own, whose other elements belong to a step of an outer loop.
+
+    A long run along the lanes would evict those lines before they are used again.
+    """
+    *outer, inner = kept
+    return dims.bound(inner.count) > LONGEST_STRIDED and any(
+        2 * dims.bound(use.tensor.size) >= dims.bound(largest.tensor.size)
+        and dims.bound(dims.coefficient(use.offset, inner.symbol) or 0) >= LINE
+        and any(dims.coefficient(use.offset, axis.symbol) == 1 for axis in outer)
+        for use in uses
+    )
 
 
 def _split_into(outer: list[Axis], axes: list[Axis], position: Dim, block: int) -> None:
