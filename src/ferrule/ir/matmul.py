@@ -32,6 +32,20 @@ class MatMul(Composite):
         return self(dy, swap(b)), self(swap(a), dy)
 
 
+@dataclass(frozen=True)
+class Gram(Composite):
+    """The products of all pairs of rows of (..., m, k). They are symmetric, so the gradient takes just one product."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return replace(x, shape=(*x.shape[:-1], x.shape[-2]))
+
+    def decompose(self, x: Value) -> Value:
+        return MatMul()(x, swap(x))
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
+        return (MatMul()(dy + swap(dy), x),)
+
+
 def swap(x: Value) -> Value:
     """`x` with its last two axes exchanged."""
     return move_axis(x, -1, -2)

@@ -4,31 +4,36 @@ They have C's names, under which float64 finds them in the device's maths librar
 """
 
 import math
+from itertools import pairwise
 
 from ferrule.core.dtypes import DataType
 from ferrule.lang.kernel import Value
 from ferrule.lang.math import exp, expm1, fma, for_float32, log1p, polynomial, with_sign_of
 
-# The first 192 bits of 1 / (2 pi). A piece of 28 bits times a float32 is exact in float64.
-TURN_BITS = 0x28BE60DB_9391054A_7F09D5F4_7D4D3770_36D8A566_4F10E410
-TURN_PIECES = tuple(
-    math.ldexp((TURN_BITS >> (192 - last)) % 2 ** (last - first), -last)
-    for first, last in ((0, 28), (28, 56), (56, 84), (84, 112), (112, 140), (140, 192))
-)
+TURN_BITS = 0x28BE60DB_9391054A_7F09D5F4_7D4D3770_36D8A566_4F10E410  # The first 192 bits of 1 / (2 pi).
 SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7))
 ATAN = (-0.33333126, 0.19993146, -0.14205897, 0.10645598, -0.07508683, 0.04269874, -0.01605327, 0.0028423243)
 HUGE = 2.0**20  # Beyond this, 1 is nothing beside a square.
 
 
+def _turn_pieces(skipped: int) -> list[float]:
+    """1 / (2 pi) after its first bits, in pieces. One of 28 bits times a float32 is exact in float64."""
+    cuts = pairwise(skipped + bits for bits in (0, 28, 56, 84, 136))
+    return [math.ldexp((TURN_BITS >> (192 - last)) % 2 ** (last - first), -last) for first, last in cuts]
+
+
 def _turns(x: Value) -> Value:
-    """The angle `x` in turns from -1/2 to 1/2, as a float64.
+    """The angle `x` as a float64 fraction of a turn, which is little more than 1/2 either way.
 
     Whole turns are dropped after each exact product, so even the largest float32 leaves an accurate fraction.
     """
-    wide = x.cast(DataType.FLOAT64)
-    turns = wide * TURN_PIECES[0]
-    for piece in TURN_PIECES[1:]:
-        turns = fma(piece, wide, turns - x.kernel.apply("rint", turns))
+    k, wide = x.kernel, x.cast(DataType.FLOAT64)
+    large = abs(wide) >= 2.0**79  # Such a float32 is a multiple of 2^56, so that many bits give only whole turns.
+    pairs = zip(_turn_pieces(56), _turn_pieces(0), strict=True)
+    first, *later = (large.select(k.constant(far, wide.dtype), near) for far, near in pairs)
+    turns = wide * first
+    for piece in later:
+        turns = fma(piece, wide, turns - k.apply("rint", turns))
     return turns
 
 

@@ -10,8 +10,9 @@ from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, tensor, tensors
 from ferrule.ir.elementwise import cast
-from ferrule.ir.matmul import matmul, swap
+from ferrule.ir.matmul import Gram, matmul, swap
 from ferrule.ir.value import Value
+from ferrule.ir.views import reshape
 from ferrule.layers.sources import fixed_length, floats
 
 
@@ -72,8 +73,13 @@ class GramMatrix(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if tensor(x).ndim < 3:
             raise ShapeError(f"the input must have shape (batch, channels, length, ...), but has {x.shape}.")
-        rows = x.reshape(*x.shape[:2], dims.product(x.shape[2:]))
-        return apply("scaled_matmul", rows, rows.swapaxes(1, 2), alpha=self._settings["scale"])
+        return apply("gram_matrix", x, **self._settings)
+
+
+@operation("gram_matrix")
+def _gram_matrix(context: Context, x: Value, *, scale: float) -> Value:
+    dtype, (x,) = floats(x)
+    return cast(Gram()(reshape(x, (*x.shape[:2], dims.product(x.shape[2:])))) * scale, dtype)
 
 
 @operation("scaled_matmul")
