@@ -43,6 +43,7 @@ class RandomGraph:
         self._states = []
         steps = [self._unary, self._binary, self._reduce, self._matmul, self._slice, self._reshape, self._transpose]
         steps += [self._binary, self._reduce, self._slide, self._normalize, self._state]
+        steps += [self._index, self._index, self._lengthen]
         for _ in range(self.random.randint(3, 12)):
             term = self.random.choice(steps)(self.random.choice(self.terms[-3:]))
             if term is not None and self._count(term.tensor.shape) <= MOST_ELEMENTS:
@@ -199,6 +200,44 @@ class RandomGraph:
     def _transpose(self, term):
         x = term.tensor
         return term._replace(tensor=x.transpose(self.random.sample(range(x.ndim), x.ndim)))
+
+    def _index(self, term):
+        x, limit, exact = term
+        if x.ndim == 0 or 0 in self._concrete(x.shape):
+            return None
+        axis = self.random.randrange(x.ndim)
+
+        def indices(shape):
+            return (self._leaf(shape).tensor.astype("int64") * self.random.choice([1, 7])) % x.shape[axis]
+
+        match self.random.randrange(3):
+            case 0:
+                shape = [self.random.choice([self._length(), self._axis("m")]) for _ in range(self.random.randrange(3))]
+                return term._replace(tensor=fr.take(x, indices(shape), axis))
+            case 1:
+                shape = [self.random.choice([1, extent, extent]) for extent in x.shape]
+                shape[axis] = self._length()
+                return term._replace(tensor=fr.take_along_axis(x, indices(shape), axis))
+        other = self._operand(x.shape)
+        layer = fr.layers.Scatter(axis, self.random.choice(["none", "sum"]))
+        y = layer(x, indices(x.shape), fr.broadcast_to(other.tensor, x.shape))
+        return Term(y, limit * self._count([x.shape[axis]]) + other.limit, exact and other.exact)
+
+    def _lengthen(self, term):
+        x = term.tensor
+        if x.ndim == 0 or 0 in self._concrete(x.shape):
+            return None
+        axis = self.random.randrange(x.ndim)
+        match self.random.randrange(4):
+            case 0:
+                return term._replace(tensor=fr.repeat(x, self.random.randint(2, 3), axis))
+            case 1:
+                widths = [[self.random.randint(0, min(n, 3)) for _ in range(2)] for n in self._concrete(x.shape)]
+                return term._replace(tensor=fr.pad(x, widths, self.random.choice(["constant", "symmetric"])))
+            case 2 if x.ndim > 2:
+                layer = fr.layers.Upsample([self._length() + 1 for _ in x.shape[2:]], mode="linear")
+                return Term(layer(x), term.limit, False)
+        return term._replace(tensor=fr.concatenate([x, fr.roll(-x, 2, axis)] * self.random.choice([1, 1, 5]), axis))
 
     def _slide(self, term):
         x, limit, exact = term
