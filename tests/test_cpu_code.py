@@ -38,9 +38,9 @@ def test_objects_need_nothing_but_the_maths_library(name):
                 needed |= undefined_symbols(code)
     needed |= undefined_symbols(jit.compile_object(driver_source(target.architecture), target))
     library = ctypes.CDLL(ctypes.util.find_library("m"))
-    assert {"sinf", LINK_PROBE} <= needed
+    assert {"sin", LINK_PROBE} <= needed
     assert not [symbol for symbol in needed if symbol.startswith("_") or not hasattr(library, symbol)]
-    assert not needed & {"expf", "logf", "tanhf", "erff", "fmaf"}, "these would be called once for each lane"
+    assert not needed & {"expf", "logf", "tanhf", "erff", "sinf", "powf", "fmaf"}, "these are a call for each lane"
 
 
 class Recording(CpuCompiler):
