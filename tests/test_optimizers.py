@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from ferrule.runtime.plan import Plan
 from harness import assert_close, to_torch
 
 import ferrule as fr
 from ferrule.optimizers import L1, L2, SGD, Adam, AdamW, ByGlobalNorm, ByNorm, ByValue, Group, RMSProp
 from ferrule.runtime import executable
+from ferrule.runtime.plan import Plan
 
 SHAPES = {"weight": (3, 19), "bias": (19,), "scale": ()}
 

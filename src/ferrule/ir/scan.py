@@ -14,6 +14,7 @@ from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.elements import Inline
 from ferrule.ir.function import Function
 from ferrule.ir.interpreter import interpret
+from ferrule.ir.joining import concatenate, section
 from ferrule.ir.leaves import Input
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.parts import Bundle, parts
@@ -44,7 +45,7 @@ class Scan(Bundle):
     The operands are the first values of the `carries`, the `sequences`, and tensors that all steps share. The
     body takes the carries, one element of each sequence, and the shared tensors. It gives the new carries and
     further outputs. The results are the last carries, and each further output stacked along a new first axis.
-    The first of those stack the carries as each step found them, for the gradient. Unused results cost nothing.
+    The first of those are the new carries again, for the gradient. Unused results cost nothing.
     """
 
     body: Body
@@ -92,13 +93,14 @@ class _Backward:
         self.op, self.y = op, y
         results = parts(y)
         first_carries, sequences, shared = op._divide(y.operands)
-        self.sequences = [*results[op.carries :], *sequences]
-        stacked = [_placeholder(x, 1) for x in results[op.carries :]]
-        self.elements = [*stacked, *(_placeholder(x, 1) for x in sequences)]
-        self.arguments = [Identity()(x) for x in (*stacked[: op.carries], *self.elements[len(stacked) :], *shared)]
+        stacked = results[op.carries :]
+        found = [_one_step_earlier(x, first, op.reverse) for x, first in zip(stacked, first_carries, strict=False)]
+        self.sequences = [*stacked, *found, *sequences]
+        self.elements = [_placeholder(x, 1) for x in self.sequences]
+        self.arguments = [Identity()(x) for x in (*self.elements[len(stacked) :], *shared)]
         known = {value: self.arguments[index] for index, value in op.body.arguments().items()}
         outputs = rebuild(op.body.function.outputs, known)
-        self.kept = dict(zip(outputs[2 * op.carries :], stacked[op.carries :], strict=True))
+        self.kept = dict(zip(outputs[op.carries :], self.elements, strict=False))
 
         self.first = [or_zeros(dys.get(number), x) for number, x in enumerate(first_carries)]
         self.carried = [_placeholder(x, 0) for x in first_carries]
@@ -136,6 +138,12 @@ class _Backward:
             *(gradient and stacks[gradient] for gradient in of_elements),
             *(gradient and of_all_steps(gradient) for gradient in of_shared),
         )
+
+
+def _one_step_earlier(stacked: Value, first: Value, reverse: bool) -> Value:
+    """A carry as each step found it, from what each step left."""
+    others = section(stacked, 0, int(reverse), stacked.shape[0] - 1)
+    return concatenate([reshape(first, (1, *first.shape)), others][:: -1 if reverse else 1], 0)
 
 
 def _factors(gradient: Value) -> tuple[Value, Value] | None:
@@ -178,7 +186,8 @@ def _close(
     reverse: bool,
 ) -> tuple[list[Value], list[Value]]:
     """Make a scan of `outputs`, which depend on placeholders. What does not is computed once, outside it."""
-    outputs = [*outputs[: len(first)], *carried, *outputs[len(first) :]]
+    carries, wanted = outputs[: len(first)], outputs[len(first) :]
+    outputs = [*carries, *carries, *(x for x in dict.fromkeys(wanted) if x not in carries)]
     values = ancestry(outputs)
     inside = {*carried, *elements}
     free: set[Value] = set()  # Values that cost nothing, and would only take memory if they were outside.
@@ -208,4 +217,4 @@ def _close(
         steady=frozenset(range(len(arguments) - len(shared), len(arguments))),
     )
     results = parts(Scan(Body(body), len(first), len(read), reverse)(*first, *(x for _, x in read), *shared))
-    return results[: len(first)], results[2 * len(first) :]
+    return results[: len(first)], [results[outputs.index(x, len(first))] for x in wanted]

@@ -24,7 +24,7 @@ from ferrule.passes.placement import Placement
 from ferrule.target.program import Space
 
 LARGEST_GROUP = 400  # Instructions. See `LARGEST_FORMULA`.
-MOST_STORES = 12
+MOST_MEMBERS = 24
 
 
 class Cluster:
@@ -49,7 +49,7 @@ class Cluster:
         scheduled = self.group.scheduled
         if scheduled and not (isinstance(scheduled.op, Scheduled) and scheduled.op.takes_epilogue):
             return False
-        if definition.invariant != self.invariant or len(self.members) >= MOST_STORES:
+        if definition.invariant != self.invariant or len(self.members) >= MOST_MEMBERS:
             return False
         for index, per_total in self._alignments(definition):
             if self._fits(definition.value, index, per_total):

@@ -57,7 +57,7 @@ class LoadedProgram:
         if program.constants:
             backend.upload(np.frombuffer(program.constants, np.uint8), self._slots[Slot(Space.CONSTANT)])
 
-        # Entry 0 of the table is the address of the host's copy of it. The status lands just before that copy.
+        # Entry 0 is the address of the host's copy of the table. The status lands just before that copy.
         self._entries = {slot: number for number, slot in enumerate(sizes, start=1)}
         words = 2 * (len(sizes) // 2 + 1)
         with self.context:
