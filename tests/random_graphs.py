@@ -15,7 +15,7 @@ from ferrule.ir.interpreter import interpret
 from ferrule.ir.leaves import Input, State
 from ferrule.passes.specialize import specialize
 
-LENGTHS = (1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 17, 33, 70)
+LENGTHS = (1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 17, 33, 70, 70, 1100)
 MOST_ELEMENTS = 40_000
 LARGEST_VALUE = 40
 
@@ -26,6 +26,15 @@ class Term(NamedTuple):
     tensor: fr.Tensor
     limit: float
     exact: bool
+
+
+class Negating(fr.Optimizer):
+    """Changes each weight after its gradient, as any optimizer does, but keeps it a whole number."""
+
+    slots = ("total",)
+
+    def update(self, weight, gradient, slots, step):
+        return gradient * 0 - weight, {"total": slots["total"] / 2 + gradient}
 
 
 class RandomGraph:
@@ -49,10 +58,17 @@ class RandomGraph:
             if term is not None and self._count(term.tensor.shape) <= MOST_ELEMENTS:
                 self.terms.append(self._tamed(term))
         self._finish()
+        self._trains = self.random.random() < 0.4
 
     def feed(self):
         """New inputs."""
         return {name: self._values(self._concrete(x.shape)) for name, x in self.graph.inputs.items()}
+
+    def executable(self, device):
+        if not self._trains:
+            return fr.InferenceGraph(self.graph, device=device)
+        loss = (self.terms[-1].tensor * self.terms[-1].tensor).sum()
+        return fr.TrainingGraph(self.graph, loss, Negating(0), device=device, outputs=self.graph.outputs)
 
     def _finish(self):
         graph, last = self.graph, self.terms[-1].tensor
@@ -266,6 +282,8 @@ class RandomGraph:
         x = term.tensor
         if x.ndim == 0 or 0 in self._concrete(x.shape):
             return None
+        if term.exact and isinstance(x.shape[-1], int) and self.random.random() < 0.4:
+            return Term(fr.layers.LayerNormalization(epsilon=1, affine=False)(x), x.shape[-1] ** 0.5, False)
         operation = self.random.choice(["softmax", "log_softmax"])
         y = fr.layers.Softmax(axis=self.random.randrange(x.ndim), operation=operation)(x / max(term.limit, 1))
         return Term(y, 12, False)
@@ -280,15 +298,13 @@ class RandomGraph:
         return Term(term.tensor + state, term.limit + 2, term.exact)
 
 
-def numpy_meaning(inference, sizes, feeds):
-    """The outputs of a run for each of `feeds` in turn, starting from the state that `inference` has now."""
-    executable = inference._main().executable
+def numpy_meaning(executable, sizes, feed):
+    """The outputs of the next run of `executable`, followed by the values that it leaves in each storage."""
     function = specialize(executable.function, {name: (size, size) for name, size in sizes.items()})
     states = [storage.read() for storage in executable._storages]
-    for feed in feeds:
-        known = {x: feed[executable.names[x.op.index]] for x in function.values if isinstance(x.op, Input)}
-        known |= {x: states[x.op.index] for x in function.values if isinstance(x.op, State)}
-        results = interpret([*function.outputs, *function.updates.values()], known)
-        for number, new in zip(function.updates, results[len(function.outputs) :], strict=True):
-            states[number] = new
-        yield results[: len(function.outputs)]
+    known = {x: feed[executable.names[x.op.index]] for x in function.values if isinstance(x.op, Input)}
+    known |= {x: states[x.op.index] for x in function.values if isinstance(x.op, State)}
+    results = interpret([*function.outputs, *function.updates.values()], known)
+    for number, new in zip(function.updates, results[len(function.outputs) :], strict=True):
+        states[number] = new
+    return results[: len(function.outputs)] + states

@@ -10,7 +10,6 @@ import pytest
 from guards import guarded
 from random_graphs import RandomGraph, numpy_meaning
 
-import ferrule as fr
 from ferrule.core.settings import Optimization
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_GRAPHS", "0:24").split(":")))
@@ -18,10 +17,12 @@ EVERY_PASS = ",".join(name for name in Optimization if name is not Optimization.
 
 
 def compare(drawn, device, place=np.asarray):
-    inference = fr.InferenceGraph(drawn.graph, device=device)
-    feeds = [drawn.feed(), drawn.feed()]
-    for feed, expected in zip(feeds, list(numpy_meaning(inference, drawn.sizes, feeds)), strict=True):
-        results = inference.execute({name: place(array) for name, array in feed.items()})
+    runner = drawn.executable(device)
+    executable = runner._main().executable
+    for feed in (drawn.feed(), drawn.feed()):
+        expected = numpy_meaning(executable, drawn.sizes, feed)
+        results = runner.execute({name: place(array) for name, array in feed.items()})
+        results |= {f"storage {number}": storage.read() for number, storage in enumerate(executable._storages)}
         for (name, actual), wanted in zip(results.items(), expected, strict=True):
             assert np.isfinite(wanted).all(), name
             # Both sides round in float32, and long sums may cancel to far less than their terms.
