@@ -148,3 +148,18 @@ def test_an_array_on_a_gpu_can_feed_the_cpu_but_a_tensor_cannot():
     assert np.array_equal(doubling("cpu")(doubling("gpu")(GRID)), GRID * 4)
     with pytest.raises(fr.DeviceError, match="input 'x': the array is on another device"):
         doubling("cpu")(on_device(GRID, "gpu"))
+
+
+def test_the_memory_of_a_large_result_is_reused_only_when_no_view_of_it_is_left():
+    graph = fr.Graph()
+    graph.output("y", graph.input("x", (300, 300)) + 1)
+    inference = fr.InferenceGraph(graph, device="cpu")
+
+    def run(number):
+        return inference.execute({"x": np.full((300, 300), number)})["y"]
+
+    row, shared = np.asarray(run(0))[7:][0], torch.from_dlpack(run(1))
+    addresses = {np.asarray(run(number)).ctypes.data for number in range(2, 6)}
+    assert len(addresses) == 1
+    assert (row == 1).all()
+    assert (shared == 2).all()

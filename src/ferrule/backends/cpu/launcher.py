@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.cpu.jit import Engine
-from ferrule.backends.cpu.memory import address_of, allocate
+from ferrule.backends.cpu.memory import Recycler, address_of, allocate
 from ferrule.backends.cpu.pool import driver, pool_of
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
@@ -18,6 +18,7 @@ from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Launch, Program, Slo
 # A core does about 50 operations in a nanosecond.
 SHARED_LAUNCH = 150_000  # Work from which a launch gains from workers that are already spinning.
 SHARED_PROGRAM = 3_000_000  # Work from which a program is worth waking them, and releasing the GIL, for.
+RECYCLED_BYTES = 2**16
 
 
 class LoadedProgram:
@@ -38,6 +39,7 @@ class LoadedProgram:
         )
         self._constants = allocate((len(program.constants),), DataType.UINT8)
         self._constants[:] = np.frombuffer(program.constants, np.uint8)
+        self.makers = [Recycler(n).array if n >= RECYCLED_BYTES else np.empty for n in program.output_bytes]
         self.bind({Slot(Space.STATUS): self.status, Slot(Space.CONSTANT): self._constants})
 
     def entry(self, slot: Slot) -> int:
@@ -103,7 +105,7 @@ class ProgramCall:
         self._table, self._status = loaded.table.data, loaded.status.data
         self._inputs = [loaded.entry(Slot(Space.INPUT, number)) for number in range(inputs)]
         self._outputs = [
-            (loaded.entry(Slot(Space.OUTPUT, number)), shape, dtype.numpy)
+            (loaded.entry(Slot(Space.OUTPUT, number)), loaded.makers[number], shape, dtype.numpy)
             for number, (shape, dtype) in enumerate(outputs)
         ]
 
@@ -129,8 +131,8 @@ class ProgramCall:
         for entry, array in zip(self._inputs, inputs, strict=True):
             table[entry] = address_of(array)
         outputs: list[Data] = []
-        for entry, shape, dtype in self._outputs:
-            array = np.empty(shape, dtype)
+        for entry, make, shape, dtype in self._outputs:
+            array = make(shape, dtype)
             table[entry] = address_of(array)
             outputs.append(array)
         return outputs

@@ -1,7 +1,9 @@
-"""Host memory: aligned arrays and their addresses."""
+"""Host memory: aligned arrays, their addresses, and the reuse of large results."""
 
 import math
+from collections import deque
 from ctypes import c_size_t
+from typing import Any
 
 import numpy as np
 
@@ -25,3 +27,35 @@ def allocate(shape: tuple[int, ...], dtype: DataType) -> HostArray:
     raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     start = -address_of(raw) % CACHE_LINE
     return raw[start : start + nbytes].view(dtype.numpy).reshape(shape)
+
+
+class Recycler:
+    """Arrays for one large result, in memory that an earlier one has given back if there is any.
+
+    The system would otherwise map fresh pages for each, which takes longer than a simple kernel takes to fill them.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+        self._spares: deque[HostArray] = deque(maxlen=1)
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        block = self._spares.pop() if self._spares else allocate((self._nbytes,), DataType.UINT8)
+        loan = _Loan(block, math.prod(shape) * dtype.itemsize, self._spares)
+        return np.asarray(loan).view(dtype).reshape(shape)
+
+
+class _Loan:
+    """The base of every view of a result, and so the last of them to go."""
+
+    def __init__(self, block: HostArray, nbytes: int, spares: deque[HostArray]) -> None:
+        self._block, self._spares = block, spares
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address_of(block), False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+    def __del__(self) -> None:
+        self._spares.append(self._block)
