@@ -3,7 +3,14 @@
 from harness import Case, Named, normal
 from torch import nn
 
-from ferrule.layers import GroupNormalization, InstanceNormalization, LayerNormalization, RMSNormalization
+from ferrule.layers import (
+    Convolution,
+    GroupNormalization,
+    InstanceNormalization,
+    LayerNormalization,
+    RMSNormalization,
+    Sequential,
+)
 
 BATCH = Named("batch", 3)
 TRACKED = InstanceNormalization(momentum=0.3, affine=True, track_statistics=True)
@@ -25,6 +32,12 @@ CASES = [
     Case("group-features", GroupNormalization(2, epsilon=0.1), nn.GroupNorm(2, 18, 0.1), [normal(BATCH, 18)]),
     Case("group-each-channel", GroupNormalization(5), nn.GroupNorm(5, 5), [normal(2, 5, 19)]),
     Case("group-not-affine", GroupNormalization(1, affine=False), nn.GroupNorm(1, 3, affine=False), [normal(2, 3, 9)]),
+    Case(
+        "group-channels-last",
+        Sequential(Convolution(18, 1, bias=False), GroupNormalization(9)),
+        nn.Sequential(nn.Conv2d(3, 18, 1, bias=False), nn.GroupNorm(9, 18)),
+        [normal(BATCH, 3, 5, 7)],
+    ),
     Case("instance", InstanceNormalization(), nn.InstanceNorm1d(5), [normal(BATCH, 5, Named("length", 19))]),
     Case(
         "instance-affine",

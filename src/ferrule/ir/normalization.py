@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from ferrule.core import dims
 from ferrule.ir import elementwise as each
 from ferrule.ir.composite import Composite
+from ferrule.ir.layout import Keep
 from ferrule.ir.reductions import count, mean, reduce, sum_to, total
 from ferrule.ir.value import TensorType, Value
+from ferrule.ir.views import broadcast, reshape
 
 SAMPLE_WORTH_A_PASS = 64  # Elements per sample and channel from which moments are taken sample by sample.
 
@@ -90,17 +92,51 @@ class Normalize(Composite):
     def gradient(self, dy: Value, y: Value, x: Value, gain: Value, bias: Value) -> tuple[Value | None, ...]:
         centre, variance = moments(x, self.axes)
         centred, inverse = x - centre, _inverse_deviation(variance, self.epsilon)
-        # The gain moves outside the sums along which it is the same, and those then give its gradient too.
-        uniform = [axis for axis in self.axes if gain.shape[axis] == bias.shape[axis] == 1]
-        dbias, products = total(dy, uniform), total(dy * centred, uniform)
+        # A gain that is the same along `axes` moves outside the sums, which then give its gradient too.
+        uniform = all(gain.shape[axis] == bias.shape[axis] == 1 for axis in self.axes)
+        incoming, scale = (dy, gain * inverse) if uniform else (dy * gain, inverse)
+        plain, weighted = total(incoming, self.axes), total(incoming * centred, self.axes)
         n = count(x, self.axes)
-        if len(uniform) == len(self.axes):
-            incoming, scale, plain, weighted = dy, gain * inverse, dbias, products
-        else:
-            incoming, scale = dy * gain, inverse
-            plain, weighted = total(dbias * gain, self.axes), total(products * gain, self.axes)
         dx = scale * each.fma(centred, -(weighted * inverse * inverse / n), incoming - plain / n)
-        return dx, sum_to(products * inverse, gain.shape), sum_to(dbias, bias.shape)
+        dgain, dbias = (weighted * inverse, plain) if uniform else (dy * centred * inverse, dy)
+        return dx, sum_to(dgain, gain.shape), sum_to(dbias, bias.shape)
+
+
+@dataclass(frozen=True)
+class GroupNormalize(Composite):
+    """`Normalize` over each of `groups` runs of channels of (batch, channels, ...), and the axes after those.
+
+    Each channel is summed by itself, and only those few sums are grouped. So no pass over `x` divides its channels,
+    which would leave most lanes idle where they come last in memory. `gain` and `bias` vary by channel alone.
+    """
+
+    groups: int
+    epsilon: float
+
+    def infer(self, x: TensorType, gain: TensorType, bias: TensorType) -> TensorType:
+        return x
+
+    def decompose(self, x: Value, gain: Value, bias: Value) -> Value:
+        return normalized(x, *self._moments(x), gain, bias, self.epsilon)
+
+    def gradient(self, dy: Value, y: Value, x: Value, gain: Value, bias: Value) -> tuple[Value | None, ...]:
+        centre, variance = self._moments(x)
+        centred, inverse, spatial = x - centre, _inverse_deviation(variance, self.epsilon), range(2, x.ndim)
+        dbias, dgain = total(dy, spatial), total(dy * centred, spatial) * inverse
+        plain, weighted = (self._group_mean(sums * gain) * -inverse / count(x, spatial) for sums in (dbias, dgain))
+        dx = each.fma(dy, gain * inverse, each.fma(centred, weighted * inverse, plain))
+        return dx, sum_to(dgain, gain.shape), sum_to(dbias, bias.shape)
+
+    def _moments(self, x: Value) -> tuple[Value, Value]:
+        means, variances = moments(x, tuple(range(2, x.ndim)))
+        centre = self._group_mean(means)
+        return centre, self._group_mean(variances + (means - centre) * (means - centre))
+
+    def _group_mean(self, per_channel: Value) -> Value:
+        """For each channel, the mean of its group."""
+        batch, channels = per_channel.shape[:2]
+        grouped = reshape(per_channel, (batch, self.groups, channels // self.groups))
+        return Keep()(reshape(broadcast(mean(grouped, [2]), grouped.shape), per_channel.shape))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir.elementwise import cast
-from ferrule.ir.normalization import Normalize, RMSNormalize, moments, normalized
+from ferrule.ir.normalization import GroupNormalize, Normalize, RMSNormalize, moments, normalized
 from ferrule.ir.reductions import count, mean
 from ferrule.ir.value import Requirement, Value
 from ferrule.ir.views import full, require, reshape
@@ -202,9 +202,7 @@ def _instance_normalization(context: Context, *sources: Value, epsilon: float) -
 @operation("group_normalization")
 def _group_normalization(context: Context, *sources: Value, groups: int, epsilon: float) -> Value:
     dtype, (x, *affine) = floats(*sources)
-    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    gain, bias = _gain_and_bias(x, affine, (1, *grouped.shape[1:3], *[1] * (x.ndim - 2)))
-    return cast(reshape(Normalize(tuple(range(2, grouped.ndim)), epsilon)(grouped, gain, bias), x.shape), dtype)
+    return cast(GroupNormalize(groups, epsilon)(x, *_gain_and_bias(x, affine, _per_channel(x))), dtype)
 
 
 @operation("layer_normalization")
