@@ -26,6 +26,7 @@ CASES = [
     ),
     Case("split-count", Split(4, 1), lambda x: x.chunk(4, 1), [normal(BATCH, 9)]),
     Case("split-named", Split(3, -1), lambda x: x.chunk(3, -1), [normal(2, LENGTH)]),
+    Case("split-in-stages", lambda x: Split(70)(x)[3::8], lambda x: x.chunk(70)[3::8], [normal(70, 9)]),
     Case("split-lengths", Split([2, 0, 17], 1), lambda x: x.split([2, 0, 17], 1), [normal(BATCH, 19)]),
     Case("split-equally", lambda x: fr.split(x, 3), lambda x: x.chunk(3), [normal(Named("rows", 6), 9)]),
     Case(

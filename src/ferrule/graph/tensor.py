@@ -173,7 +173,8 @@ class Tensor(Operators):
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or not isinstance(self.shape[0], int):
             raise ShapeError(f"only a first axis of fixed length can be iterated, but the shape is {self.shape}.")
-        return (self[number] for number in range(self.shape[0]))
+        rows = apply_many("split", self, lengths=(1,) * self.shape[0], axis=0)
+        return (row.reshape(self.shape[1:]) for row in rows)
 
     def __bool__(self) -> bool:
         raise DataTypeError("a tensor has no truth value until its graph runs. Use fr.where to choose by it.")

@@ -14,7 +14,7 @@ from ferrule.ir.composite import Composite
 from ferrule.ir.elementwise import cast
 from ferrule.ir.layout import Keep
 from ferrule.ir.value import Requirement, TensorType, Value
-from ferrule.ir.views import Overlay, Slice, assume_shape, full, require
+from ferrule.ir.views import Identity, Overlay, Slice, assume_shape, full, require
 
 MOST_JOINED = 8  # Each element of a result tests every operand, so more than these are joined in stages.
 
@@ -29,8 +29,20 @@ def section(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Valu
     return Slice(with_length((0,) * x.ndim, axis, start), steps, with_length(x.shape, axis, length))(x)
 
 
+@dataclass(frozen=True)
+class KeepGradient(Identity):
+    """The operand, whose gradient is computed once. See `Keep`."""
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
+        return (Keep()(dy),)
+
+
 def sections(x: Value, axis: int, lengths: Sequence[Dim]) -> tuple[Value, ...]:
     """`x` cut along `axis` into pieces of `lengths`."""
+    if len(lengths) > MOST_JOINED:  # In stages, because the gradient joins the pieces again.
+        runs = [lengths[at : at + MOST_JOINED] for at in range(0, len(lengths), MOST_JOINED)]
+        wholes = zip(sections(x, axis, [sum(run) for run in runs]), runs, strict=True)
+        return tuple(piece for whole, run in wholes for piece in sections(KeepGradient()(whole), axis, run))
     starts = accumulate(lengths, initial=0)
     return tuple(section(x, axis, start, length) for start, length in zip(starts, lengths, strict=False))
 
