@@ -49,7 +49,7 @@ def test_the_memory_of_training_attention_grows_with_the_length_not_its_square(d
     assert memory(8192) <= 4.4 * memory(2048)
 
 
-@pytest.mark.parametrize("length", [40, 200])
+@pytest.mark.parametrize("length", [40, 300])
 def test_attention_dropout_drops_weights_and_its_gradient_uses_the_same_mask(device, length):
     graph = fr.Graph(seed=0)
     query, value = graph.input("query", (2, length, 64)), graph.input("value", (2, 64, 64))

@@ -66,9 +66,15 @@ CASES = [
         "tiled-grouped-with-mask",
         masked,
         lambda *x: attention(*x, enable_gqa=True),
-        [*qkv(131, 19, heads=4, groups=2, width=5), normal(4, 131, 19)],
+        [*qkv(261, 19, heads=4, groups=2, width=5), normal(4, 261, 19)],
     ),
-    Case("tiled-with-mask-of-keys", masked, attention, [*qkv(256, 9), normal(BATCH, 1, 1, 9)]),
+    Case("tiled-with-mask-of-keys", masked, attention, [*qkv(384, 9), normal(BATCH, 1, 1, 9)]),
+    Case(
+        "causal-in-bands-with-mask",
+        lambda q, k, v, mask: Attention(causal=True)(q, k, v, mask=mask),
+        lambda q, k, v, mask: attention(q, k, v, mask + torch.full_like(mask, -torch.inf).triu(1)),
+        [*qkv(Named("length", 133), 140, heads=1, groups=1), normal(Named("length", 133), 140)],
+    ),
     Case("bfloat16", Attention(), attention, [normal(1, 2, 9, 8, dtype="bfloat16")] * 3),
     Case("multihead-self", MultiheadAttention(3), Multihead(27, 3), [normal(BATCH, Named("length", 7), 27)]),
     Case(
@@ -92,7 +98,7 @@ CASES = [
         "multihead-causal-tiled",
         MultiheadAttention(2, causal=True, attention_biases=True),
         Multihead(8, 2, add_bias_kv=True, causal=True),
-        [normal(1, 130, 8)],
+        [normal(1, 260, 8)],
     ),
     Case("rotary", RotaryEmbedding(), lambda x: rotate(x, torch.arange(7)), [normal(BATCH, 3, Named("length", 7), 18)]),
     Case(

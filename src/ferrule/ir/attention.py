@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim
@@ -10,15 +11,18 @@ from ferrule.ir import elementwise as each
 from ferrule.ir import random
 from ferrule.ir.composite import Composite
 from ferrule.ir.elementwise import cast, where
+from ferrule.ir.joining import concatenate, section
 from ferrule.ir.leaves import Iota, literal
 from ferrule.ir.matmul import matmul, swap
 from ferrule.ir.normalization import Softmax
 from ferrule.ir.reductions import reduce, total
 from ferrule.ir.scan import scan
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import Slice, move_axis, pad, reshape
+from ferrule.ir.views import move_axis, pad, reshape
 
 TILE = 128  # Queries whose scores exist at one time.
+LONGEST_WHOLE = 256  # Up to this many, all scores are kept for the gradient, which is faster.
+BANDS = 4
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,34 @@ class Attention(Composite):
     def decompose(self, q: Value, k: Value, v: Value, offset: Value, key: Value, *masks: Value) -> Value:
         length = q.shape[3]
         rows = reshape(Iota(length, DataType.INT64)(), (1, 1, 1, length, 1))
-        if self.causal and not (offset.op == literal(0, offset.dtype).op and length == k.shape[2]):
+        from_start = offset.op == literal(0, offset.dtype).op
+        if self.causal and not (from_start and length == k.shape[2]):
             # What no query sees may hold anything, as the unused part of a cache does. It must not reach a sum.
             seen = reshape(self._visible(k, offset + (length - 1)), (k.shape[2], 1))
             k, v = where(seen, k, 0), where(seen, v, 0)
-        if dims.at_most(length, TILE):
-            return self._tile(q, k, v, offset, key, rows, masks)
+        attend = self._tile if dims.at_most(length, LONGEST_WHOLE) else self._tile_by_tile
+        if not (self.causal and from_start) or self.unmasked or math.isinf(dims.interval_of(length)[1]):
+            return attend(q, k, v, offset, key, rows, masks)
 
+        # Earlier queries see fewer keys. Bands of them leave out most of the scores that would be masked.
+        height = TILE * math.ceil(dims.bound(length) / (TILE * BANDS))
+        starts = range(0, max(int(dims.interval_of(length)[0]), 1), max(height, 1))
+        bands = []
+        for start, stop in pairwise([*starts, length]):
+            visible = dims.minimum(stop, k.shape[2])
+            q_band, rows_band, *cut = (
+                x if x.shape[3] == 1 else section(x, 3, start, stop - start) for x in (q, rows, *masks)
+            )
+            cut = [mask if mask.shape[4] == 1 else section(mask, 4, 0, visible) for mask in cut]
+            bands.append(
+                attend(q_band, section(k, 2, 0, visible), section(v, 2, 0, visible), offset, key, rows_band, tuple(cut))
+            )
+        return concatenate(bands, 3)
+
+    def _tile_by_tile(
+        self, q: Value, k: Value, v: Value, offset: Value, key: Value, rows: Value, masks: tuple[Value, ...]
+    ) -> Value:
+        """The gradient of this scan computes each tile's scores again, so none are kept."""
         moving = [mask for mask in masks if mask.shape[3] != 1]
 
         def step(carries: list[Value], elements: list[Value]) -> tuple[list[Value], list[Value]]:
@@ -71,7 +96,7 @@ class Attention(Composite):
 
         _, (tiles,) = scan(step, [], [_in_tiles(x) for x in (q, rows, *moving)])
         joined = reshape(move_axis(tiles, 0, 3), (*q.shape[:3], tiles.shape[0] * TILE, v.shape[3]))
-        return Slice((0,) * 5, (1,) * 5, (*q.shape[:4], v.shape[3]))(joined)
+        return section(joined, 3, 0, q.shape[3])
 
     def _visible(self, k: Value, position: Value) -> Value:
         """Along a last axis of keys: whether the query at `position` may see each."""

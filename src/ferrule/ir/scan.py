@@ -24,14 +24,17 @@ from ferrule.ir.views import Broadcast, Identity, Transpose, reshape
 Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
 
-class Body:
-    """A function as the setting of a primitive. It equals only itself, and prints as its listing."""
+class Body(str):
+    """A function as the setting of a primitive, which is compared and printed as its listing."""
 
-    def __init__(self, function: Function) -> None:
+    function: Function
+
+    def __new__(cls, function: Function) -> Body:
+        self = super().__new__(cls, f"{{{function}}}".replace("\n", "\n    "))
         self.function = function
+        return self
 
-    def __repr__(self) -> str:
-        return f"{{{self.function}}}".replace("\n", "\n    ")
+    __repr__ = str.__str__
 
     def arguments(self) -> dict[int, Value]:
         """The inputs that the function uses, by number."""
