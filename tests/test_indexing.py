@@ -85,6 +85,13 @@ def test_empty_table_is_never_read(rows, skipped, target):
         assert_close(results["gradient"], np.zeros((rows, 9)))
 
 
+def test_no_index_is_out_of_range_where_a_named_axis_leaves_none(device):
+    graph = fr.Graph()
+    graph.output("taken", graph.input("table", (5, 2))[graph.input("at", ("count",), "int64")[3:]])
+    results = fr.InferenceGraph(graph, device=device).execute({"table": np.ones((5, 2)), "at": np.full(3, 9)})
+    assert results["taken"].shape == (0, 2)
+
+
 def test_gradients_of_a_repeated_row_add_up_afresh_in_every_step(device):
     graph = fr.Graph()
     rows = Embedding(4, 1, init=0, name="table")(graph.input("at", (4,), "int64"))

@@ -31,4 +31,4 @@ def _outcome(check: Value) -> tuple[Value, Value]:
         outside &= each.not_equal(x, check.op.exempt)
     candidates = each.cast(outside, DataType.INT64), each.where(outside, x, limits(DataType.INT64)[0])
     failed, value = (reshape(reduce(each.maximum, terms, range(x.ndim)), ()) for terms in candidates)
-    return failed, value
+    return failed > 0, value  # Where a named axis is empty, a maximum is the lowest integer rather than 0.
