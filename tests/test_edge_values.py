@@ -72,6 +72,16 @@ def test_an_empty_axis_has_a_sum_but_no_maximum(run, device):
         function_of(lambda x: x.max(0), ("rows", 3), device)(empty)
 
 
+def test_a_sum_over_one_row_does_not_join_a_sum_over_columns(device, monkeypatch):
+    monkeypatch.setenv("FERRULE_DISABLE", "simplify")
+    graph = fr.Graph()
+    x = graph.input("x", ("rows", 4))
+    inference = fr.InferenceGraph(graph, device=device, outputs={"down": x.sum(0), "across": x.sum(1)})
+    results = inference.execute({"x": [[0, 1, 2, 3]]})
+    assert_is(results["down"], [0, 1, 2, 3])
+    assert_is(results["across"], [6])
+
+
 def test_an_empty_tensor_can_be_several_outputs(device):
     graph = fr.Graph()
     x = graph.input("x", (0, "n", 5))

@@ -78,7 +78,8 @@ class Cluster:
             reduction = self._reduction(value, index)
             if per_total or group.scheduled or reduction is None:
                 return False
-            if group.reduced and (sorted(group.reduced), group.chunk) != (sorted(reduction[0]), reduction[1]):
+            has_totals = any(store.per_total for store in group.stores)  # Even over no axes, if theirs have length 1.
+            if has_totals and (sorted(group.reduced), group.chunk) != (sorted(reduction[0]), reduction[1]):
                 return False
             if group.chunk and group.reduced[0] != reduction[0][0]:
                 return False
