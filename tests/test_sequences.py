@@ -38,6 +38,13 @@ def test_keys_after_the_last_query_may_hold_anything(device):
     assert (y.item(), gradient.item()) == (3, 0)
 
 
+def test_attention_in_tiles_may_have_no_queries(device):
+    graph = fr.Graph()
+    x = graph.input("x", (1, 1, "length", 4))
+    graph.output("y", Attention()(x[:, :, 600:], x, x))
+    assert fr.InferenceGraph(graph, device=device).execute({"x": np.ones((1, 1, 550, 4))})["y"].shape == (1, 1, 0, 4)
+
+
 def test_the_memory_of_training_attention_grows_with_the_length_not_its_square(device):
     def memory(length):
         graph = fr.Graph(seed=0)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.dtypes import HostArray
 from ferrule.ir.layout import Layout
 
 ALIGNMENT = 256
@@ -91,25 +94,39 @@ class Track:
     first: Buffer | None = None
     last: Buffer | None = None
 
-    def buffers(self, positions: range, sizes: Mapping[str, int]) -> list[Buffer]:
-        stride, cycle = dims.evaluate(self.stride, sizes), self.cycle
-        usual = [cycle[step % len(cycle)].part(at * stride, cycle[0].nbytes) for step, at in enumerate(positions)]
-        usual[0] = self.first or usual[0]
-        usual[-1] = self.last or usual[-1]
-        return usual
+    @property
+    def bases(self) -> list[Buffer]:
+        return [*self.cycle, *filter(None, (self.first, self.last))]
+
+    def places(self, positions: HostArray, sizes: Mapping[str, int], number: Callable[[Slot], int]) -> HostArray:
+        """A row for each step: the `number` of its buffer's slot, and the offset."""
+        places = np.resize([(number(base.slot), base.offset) for base in self.cycle], (len(positions), 2))
+        places[:, 1] += positions * dims.evaluate(self.stride, sizes)
+        for end, base in ((places[:1], self.first), (places[-1:], self.last)):
+            if base:
+                end[:] = number(base.slot), base.offset
+        return places
+
+    def buffers(self, positions: HostArray, sizes: Mapping[str, int]) -> list[Buffer]:
+        slots = [base.slot for base in self.bases]
+        places = self.places(positions, sizes, slots.index).tolist()
+        return [Buffer(slots[number], offset, self.cycle[0].nbytes) for number, offset in places]
 
 
 @dataclass(frozen=True)
 class Repeat:
-    """Runs `body` for each of `count` positions, of which there is at least one; with `reverse`, from the last."""
+    """Runs `body` for each of `count` positions; with `reverse`, from the last."""
 
     body: tuple[Launch, ...]
     tracks: tuple[Track, ...]
     count: Dim
     reverse: bool
 
+    def positions(self, sizes: Mapping[str, int]) -> HostArray:
+        return np.arange(dims.evaluate(self.count, sizes))[:: -1 if self.reverse else 1]
+
     def unrolled(self, sizes: Mapping[str, int]) -> Iterator[Launch]:
-        positions = range(dims.evaluate(self.count, sizes))[:: -1 if self.reverse else 1]
+        positions = self.positions(sizes)
         for here in zip(*(track.buffers(positions, sizes) for track in self.tracks), strict=True):
             for launch in self.body:
                 buffers = (here[x.slot.number] if x.slot.space is Space.TRACK else x for x in launch.buffers)
@@ -132,7 +149,7 @@ def buffers_of(work: Iterable[Launch | Repeat]) -> Iterator[Buffer]:
         for launch in launches_of([item]):
             yield from (buffer for buffer in launch.buffers if buffer.slot.space is not Space.TRACK)
         for track in item.tracks if isinstance(item, Repeat) else ():
-            yield from filter(None, (*track.cycle, track.first, track.last))
+            yield from track.bases
 
 
 @dataclass(frozen=True)
