@@ -1,5 +1,7 @@
 """What the table of cases cannot show of attention and the LSTM: memory, caches, dropout and bad input."""
 
+import cProfile
+
 import numpy as np
 import pytest
 from harness import assert_close, evaluate
@@ -102,6 +104,20 @@ def test_an_lstm_ignores_padding_whatever_it_holds_and_however_long_it_is(device
     x[0, 5:] = x[1] = np.nan
     for name, gradient in training.gradients({"x": x, "lengths": [5, 0]}).items():
         assert_close(gradient, np.asarray(short[name]))
+
+
+def test_a_new_length_takes_no_python_for_each_step_of_an_lstm():
+    graph = fr.Graph(seed=0)
+    graph.output("y", LSTM(3)(graph.input("x", (2, "length", 4))))
+    inference = fr.InferenceGraph(graph, device="cpu")
+
+    def calls(length):
+        profile = cProfile.Profile()
+        profile.runcall(inference.execute, {"x": np.ones((2, length, 4), np.float32)})
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1000)
+    assert calls(1024) < calls(600) + 100
 
 
 def test_a_length_beyond_the_sequence_is_an_error_that_changes_nothing(device):

@@ -13,7 +13,18 @@ from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, Signature
-from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Launch, Program, Slot, Space, aligned, unroll
+from ferrule.target.program import (
+    ALIGNMENT,
+    STATUS_BYTES,
+    Launch,
+    Program,
+    Repeat,
+    Slot,
+    Space,
+    aligned,
+    launches_of,
+    unroll,
+)
 
 # A core does about 50 operations in a nanosecond.
 SHARED_LAUNCH = 150_000  # Work from which a launch gains from workers that are already spinning.
@@ -59,25 +70,48 @@ class Script:
     """Launches at one set of sizes, as the %Call record that the driver reads."""
 
     def __init__(
-        self, loaded: LoadedProgram, launches: Sequence[Launch], sizes: Mapping[str, int], large: bool
+        self, loaded: LoadedProgram, work: Sequence[Launch | Repeat], sizes: Mapping[str, int], large: bool
     ) -> None:
+        self._loaded, self._sizes = loaded, sizes
         self._pool = pool_of(loaded.threads) if large and loaded.threads > 1 else None
         self._native = driver().run if large else driver().run_holding_gil
-        records = []
+        count, records = 0, []
+        for item in work:
+            launches = [launch for launch in launches_of([item]) if dims.evaluate(launch.tasks, sizes) > 0]
+            steps = self._steps(item, launches)
+            count += len(launches) * len(steps)
+            records.append(steps.ravel())
+        addresses = map(address_of, (loaded.table, loaded.arguments, loaded.scratch))
+        header = [self._pool.address if self._pool else 0, *addresses, loaded.scratch_stride, count]
+        self._words = np.concatenate([header, *records])
+        self._address = address_of(self._words)
+
+    def _steps(self, item: Launch | Repeat, launches: Sequence[Launch]) -> HostArray:
+        """The %Launch records of `launches`, in a row for each step of `item`.
+
+        Steps differ only in their tracks, so a sequence of a new length costs no Python for each of them.
+        """
+        loaded, sizes = self._loaded, self._sizes
+        words: list[int] = []
+        tracked: list[tuple[int, int]] = []
         for launch in launches:
             tasks = dims.evaluate(launch.tasks, sizes)
-            arguments = [(loaded.entry(buffer.slot), buffer.offset) for buffer in launch.buffers]
-            arguments += [(0, dims.evaluate(size, sizes)) for size in launch.sizes]
             shared = self._pool is not None and tasks > 1 and launch.work >= SHARED_LAUNCH
-            if tasks > 0:
-                records.append([loaded.kernels[launch.routine], tasks, shared, len(arguments), *sum(arguments, ())])
-        header = [
-            self._pool.address if self._pool else 0,
-            *map(address_of, (loaded.table, loaded.arguments, loaded.scratch)),
-        ]
-        header += [loaded.scratch_stride, len(records)]
-        self._words = np.array(header + [word for record in records for word in record], np.uint64)
-        self._address = address_of(self._words)
+            words += loaded.kernels[launch.routine], tasks, shared, len(launch.buffers) + len(launch.sizes)
+            for buffer in launch.buffers:
+                if buffer.slot.space is Space.TRACK:
+                    tracked.append((len(words), buffer.slot.number))
+                words += loaded.entry(buffer.slot), buffer.offset
+            for size in launch.sizes:
+                words += 0, dims.evaluate(size, sizes)
+        steps = np.array([words], np.int64)
+        if isinstance(item, Repeat):
+            positions = item.positions(sizes)
+            places = [track.places(positions, sizes, loaded.entry) for track in item.tracks]
+            steps = steps.repeat(len(positions), 0)
+            for column, number in tracked:
+                steps[:, column : column + 2] = places[number]
+        return steps
 
     def run(self) -> None:
         pool = self._pool
@@ -90,8 +124,10 @@ class Script:
             self._native(self._address)
 
 
-def _is_large(launches: Sequence[Launch]) -> bool:
-    return sum(launch.work for launch in launches) >= SHARED_PROGRAM
+def _is_large(work: Sequence[Launch | Repeat], sizes: Mapping[str, int]) -> bool:
+    steps = (dims.evaluate(item.count, sizes) if isinstance(item, Repeat) else 1 for item in work)
+    total = sum(times * launch.work for item, times in zip(work, steps, strict=True) for launch in launches_of([item]))
+    return total >= SHARED_PROGRAM
 
 
 class ProgramCall:
@@ -99,9 +135,9 @@ class ProgramCall:
         self, loaded: LoadedProgram, sizes: Mapping[str, int], inputs: int, outputs: Sequence[Signature]
     ) -> None:
         self._loaded, self._sizes = loaded, sizes
-        prepare, step = unroll(loaded.program.prepare, sizes), unroll(loaded.program.step, sizes)
-        self._step = Script(loaded, step, sizes, _is_large(step))
-        self.prepare = Script(loaded, prepare, sizes, _is_large(prepare)).run
+        prepare, step = loaded.program.prepare, loaded.program.step
+        self._step = Script(loaded, step, sizes, _is_large(step, sizes))
+        self.prepare = Script(loaded, prepare, sizes, _is_large(prepare, sizes)).run
         self._table, self._status = loaded.table.data, loaded.status.data
         self._inputs = [loaded.entry(Slot(Space.INPUT, number)) for number in range(inputs)]
         self._outputs = [
@@ -116,7 +152,7 @@ class ProgramCall:
 
     def time(self, inputs: Sequence[Any], seconds: list[float]) -> tuple[list[Data], int, int]:
         step = unroll(self._loaded.program.step, self._sizes)
-        large = _is_large(step)
+        large = _is_large(step, self._sizes)
         scripts = [Script(self._loaded, [launch], self._sizes, large) for launch in step]
         outputs = self._place(inputs)
         for script in scripts:
