@@ -9,6 +9,7 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import full
 from ferrule.passes.rewrite import rewrite
 from ferrule.passes.simplify import uniform_number
+from ferrule.passes.untangle import untangling
 from ferrule.target.backend import Compiler
 
 
@@ -18,7 +19,7 @@ def legalize(function: Function, compiler: Compiler) -> Function:
     def offer(value: Value) -> Value | None:
         return compiler.legalize(value) if all(operand.size != 0 for operand in value.operands) else None
 
-    return rewrite(function, [drop_empty, offer, decompose, place_operands])
+    return rewrite(function, [drop_empty, offer, decompose, place_operands, untangling()])
 
 
 def decompose(value: Value) -> Value | None:
