@@ -1,6 +1,7 @@
 """Calls from many threads, the pool of workers, and forks."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -63,6 +64,29 @@ def test_no_step_is_lost_and_no_reader_sees_half_of_one(device):
 
     in_threads(work, 3)
     assert training.step_count == a.numpy()[0, 0] == 150
+
+
+@pytest.mark.parametrize("owner", [min, max], ids=["owner's lock first", "owner's lock last"])
+def test_graphs_that_share_a_layer_never_wait_for_each_other(owner):
+    graphs = sorted((fr.Graph(seed=0), fr.Graph(seed=0)), key=lambda graph: id(graph._guard), reverse=owner is max)
+    layer = fr.layers.FullyConnected(300)
+    y = [layer(graph.input("x", (300, 300))).mean() for graph in graphs][1]
+    training = fr.TrainingGraph(graphs[1], y, fr.optimizers.SGD(lambda step: 0.1), device="cpu")
+    inference = fr.InferenceGraph(graphs[1], device="cpu", outputs={"y": y})
+    feed = {"x": np.ones((300, 300), np.float32)}
+
+    def repeat(action):
+        for _ in range(100):
+            action()
+
+    actions = [lambda: training.execute(feed), lambda: inference.execute(feed), graphs[1].state_dict]
+    threads = [threading.Thread(target=repeat, args=[action], daemon=True) for action in actions]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(timeout=20)
+    assert not any(thread.is_alive() for thread in threads)
+    assert training.step_count == 100
 
 
 @linux_only

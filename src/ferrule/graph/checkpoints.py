@@ -61,7 +61,7 @@ def _private_storages(training: TrainingGraph) -> dict[str, Storage]:
 
 
 def save(training: TrainingGraph, path: Path) -> None:
-    with training.graph._guard.held:
+    with training.graph._locked():
         description, arrays = describe_graph(training.graph)
         description["training"] = {
             "outputs": {name: reference(tensor) for name, tensor in training._outputs.items()},
@@ -109,7 +109,7 @@ def restore(training: TrainingGraph, path: Path) -> None:
         slots, rate = list(run["slots"]), _rebuild(run["learning_rate"])
         frozen = {n["name"]: n["frozen"] for n in description["graph"]["nodes"] if n["operation"] == "parameter"}
     parameters = training.graph.parameters
-    with blaming(os.fspath(path)), training.graph._guard.held:
+    with blaming(os.fspath(path)), training.graph._locked():
         weights = {name: parameter._weight.storage for name, parameter in parameters.items()}
         if set(weights) != set(frozen):
             raise UnknownNameError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from types import MappingProxyType
@@ -25,7 +25,7 @@ from ferrule.graph.parameters import Parameter, Parameters, Weight
 from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
 from ferrule.runtime.feeding import host_array
-from ferrule.runtime.storage import Guard, Storage
+from ferrule.runtime.storage import Guard, Storage, combine
 
 Path = str | PathLike[str]
 
@@ -62,6 +62,7 @@ class Graph:
         self._layer_names: dict[str, None] = {}
         self._scope, self._training = "", True
         self._guard = Guard()
+        self._all_guards = {self._guard}  # Also those of the weights that come from other graphs.
         self._executables = 0
 
     @property
@@ -164,7 +165,7 @@ class Graph:
 
     def state_dict(self) -> dict[str, HostArray]:
         """A copy of every parameter's newest values, under the names and shapes that PyTorch uses."""
-        with self._guard.held:
+        with self._locked():
             return {name: parameter.numpy() for name, parameter in self._parameters.items()}
 
     def load_state_dict(
@@ -175,14 +176,14 @@ class Graph:
         Names that match a glob in `ignore` are left out on both sides. With `strict`, the remaining names must
         be the same on both. Float types are converted; another shape is always an error.
         """
-        with self._guard.held:
+        with self._locked():
             state_dict.load(self._parameters, source, strict, ignore)
 
     def save(self, path: Path) -> None:
         """Write the graph and its weights to a safetensors file. A file already there is replaced in one step."""
         from ferrule.graph.saving import describe_graph
 
-        with self._guard.held:
+        with self._locked():
             files.write(path, *describe_graph(self))
 
     @staticmethod
@@ -195,6 +196,10 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes from {list(self._inputs)} to {list(self._outputs)}>"
+
+    def _locked(self) -> AbstractContextManager[object]:
+        """Keeps other threads from every storage that this graph uses."""
+        return combine(self._all_guards).held
 
     def _member(self, tensor: object) -> Tensor:
         if not isinstance(tensor, Tensor):
@@ -232,6 +237,7 @@ class Graph:
     def _adopt_weight(self, weight: Weight) -> Parameter:
         stored = TensorType(weight.storage.shape, weight.storage.dtype)
         parameter: Parameter = self._adopt(self._parameters, Parameter, "parameter", weight, stored)
+        self._all_guards.add(weight.storage.guard)
         return parameter
 
     def _adopt_slot(self, slot: Slot) -> Tensor:

@@ -86,7 +86,7 @@ class TrainingGraph(Runner):
         """Take one step on a batch and wait. Results are from before the update. A step that fails changes nothing."""
         if not self._updater.scheduled:
             return self._routine(TrainingGraph._make_step)(inputs)
-        with self._graph._guard.held:
+        with self._graph._locked():
             step = self._main()
             self._updater.write_rate(step.executable)
             return step(inputs)
@@ -177,7 +177,7 @@ class TrainingGraph(Runner):
         """What `make` made, unless a parameter has been frozen or unfrozen since."""
         if self._freezes == Weight.freezes and (routine := self._made.get(make)):
             return routine
-        with self._graph._guard.held:
+        with self._graph._locked():
             self._freezes = Weight.freezes
             if self._frozen != self._frozen_names():
                 self._frozen, self._made = self._frozen_names(), {}

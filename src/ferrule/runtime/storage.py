@@ -27,7 +27,7 @@ class Guard(Lock):
 
 
 class Guards:
-    """Several guards, used as one."""
+    """Several guards, used as one. Whoever holds a guard must not go on to take others, so take them all at once."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._guards = sorted(guards, key=id)  # One order for all, so that no two threads wait for each other.
