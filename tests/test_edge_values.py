@@ -149,6 +149,15 @@ def test_sums_are_at_least_float32(run):
     np.testing.assert_array_equal(run(lambda a, b: a @ b, almost_ones, np.eye(64, dtype=np.float32)), almost_ones)
 
 
+def test_a_product_that_is_cut_off_again_is_not_computed(run):
+    def function(x, other, alike):
+        return fr.concatenate([x @ x, x])[4:] * 3, alike * (other @ other).sum()
+
+    tripled, scaled = run(function, *(np.ones(shape, np.float32) for shape in [(4, 4), (5, 5), (1, 4, 4)]))
+    assert_is(tripled, np.full((4, 4), 3))
+    assert_is(scaled, np.full((1, 4, 4), 125))
+
+
 def test_an_output_is_never_reused(run):
     def outputs(x):
         shifted = x - 1

@@ -1,5 +1,6 @@
 """What each value with its own formula reads, and the layout that follows from that."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ferrule.core import dims
@@ -60,7 +61,16 @@ def define(function: Function, own: set[Value], placement: Placement, *, prepare
             if isinstance(value.op, Scheduled)
         ]
         definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed))
-    return definitions
+    return _needed(definitions, placement.homes)
+
+
+def _needed(definitions: Sequence[Definition], results: Iterable[Value]) -> list[Definition]:
+    """Leave out what no formula reads, such as a part of a concatenation that a slice cuts off again."""
+    needed = set(results)
+    for definition in reversed(definitions):
+        if definition.value in needed:
+            needed.update(definition.sources)
+    return [definition for definition in definitions if definition.value in needed]
 
 
 def _importance(access: Access) -> tuple[int, bool]:
