@@ -89,9 +89,11 @@ class Context:
         capture, where Python's collector might call a destructor."""
         if self.retired:
             with self.capturing.held:
+                # Taken first: the wait does not cover what other threads retire in the meantime.
+                due = [self.retired.pop() for _ in range(len(self.retired))]
                 checked(cu.cuCtxSynchronize())
-                while self.retired:
-                    self.retired.pop()()
+                for release in due:
+                    release()
 
 
 def _make_pool(number: int) -> Any:
