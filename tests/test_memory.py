@@ -71,6 +71,16 @@ def test_the_store_of_plans_has_a_bound(device, monkeypatch):
     assert len(inference._main().executable._calls) <= executable.MOST_CALLS
 
 
+def test_the_plan_that_goes_is_the_one_least_recently_run(device, monkeypatch):
+    monkeypatch.setattr(executable, "MOST_PLANS", 2)
+    graph = fr.Graph()
+    graph.output("y", graph.input("x", ("length",)) * 2)
+    inference = fr.InferenceGraph(graph, device=device)
+    for length in (1, 2, 1, 4):
+        inference.execute({"x": np.ones(length)})
+    assert list(inference._main().executable._plans) == [((1, 1),), ((3, 4),)]
+
+
 def test_a_dropped_executable_frees_its_plans_but_not_its_weights(device):
     training = trainer(device)
     losses(training)

@@ -29,6 +29,7 @@ class Sized(NamedTuple):
     """A plan at the sizes of one set of input shapes."""
 
     plan: Plan
+    buckets: tuple[Bucket, ...]
     call: Call
     sizes: Mapping[str, int]
 
@@ -83,6 +84,8 @@ class Executable:
     def _switch_to(self, shapes: Shapes) -> Sized:
         sized = self._calls.get(shapes) or self._size(shapes)
         _keep(self._calls, shapes, sized, MOST_CALLS)
+        if dropped := _keep(self._plans, sized.buckets, sized.plan, MOST_PLANS):
+            self._calls = {key: kept for key, kept in self._calls.items() if kept.plan is not dropped}
         if self._current is None or sized.plan is not self._current.plan or self._guard.visits != self._visits:
             self._current = None
             sized.plan.attach(sized.call)
@@ -103,9 +106,8 @@ class Executable:
         if plan is None:
             program = compile_function(self.function, buckets, self._site.backend.compiler, self._site.settings)
             plan = Plan(program, self._site, self._storages, self.function.updates, outputs)
-        if dropped := _keep(self._plans, tuple(buckets.values()), plan, MOST_PLANS):
-            self._calls = {key: sized for key, sized in self._calls.items() if sized.plan is not dropped}
-        return Sized(plan, plan.loaded.call(sizes, _signatures(self.function.inputs, sizes), outputs), sizes)
+        call = plan.loaded.call(sizes, _signatures(self.function.inputs, sizes), outputs)
+        return Sized(plan, tuple(buckets.values()), call, sizes)
 
     def _sizes_of(self, shapes: Shapes) -> dict[str, int]:
         """The size of each named axis."""
