@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import HostArray
+from ferrule.core.errors import CompilerError
 from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.elements import Inline
 from ferrule.ir.function import Function
@@ -174,7 +175,10 @@ def scan(
     step: Step, first: Sequence[Value], sequences: Sequence[Value], *, reverse: bool = False
 ) -> tuple[list[Value], list[Value]]:
     """Call `step(carries, elements)`, which gives new carries and outputs, along `sequences`. Returns the last
-    carries and the stacked outputs. `step` may use any value from outside."""
+    carries and the stacked outputs. `step` may use any value from outside.
+
+    Checks and requirements are collected from outside only, so a step must not add any that safety depends on.
+    """
     carried, elements = [_placeholder(x, 0) for x in first], [_placeholder(x, 1) for x in sequences]
     carries, outputs = step(carried, elements)
     return _close(first, carried, sequences, elements, [*carries, *outputs], reverse)
@@ -219,5 +223,7 @@ def _close(
         tuple(rebuild(outputs, inputs)),
         steady=frozenset(range(len(arguments) - len(shared), len(arguments))),
     )
+    if body.checks:
+        raise CompilerError("a scan cannot report a check in its body. Check the whole sequence before it.")
     results = parts(Scan(Body(body), len(first), len(read), reverse)(*first, *(x for _, x in read), *shared))
     return results[: len(first)], [results[outputs.index(x, len(first))] for x in wanted]
