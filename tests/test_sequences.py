@@ -106,6 +106,19 @@ def test_an_lstm_ignores_padding_whatever_it_holds_and_however_long_it_is(device
         assert_close(gradient, np.asarray(short[name]))
 
 
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_an_lstm_that_is_timed_launch_by_launch_gives_the_same(length, device, monkeypatch):
+    def both_ways(x):
+        y = LSTM(3, bidirectional=True)(x)
+        return y, fr.gradient(y, x)
+
+    x = np.random.default_rng(0).standard_normal((2, length, 4), np.float32)
+    expected = evaluate(both_ways, x, device=device)
+    monkeypatch.setenv("FERRULE_DEBUG", "1")
+    for actual, wanted in zip(evaluate(both_ways, x, device=device), expected, strict=True):
+        assert_close(actual, wanted)
+
+
 def test_a_new_length_takes_no_python_for_each_step_of_an_lstm():
     graph = fr.Graph(seed=0)
     graph.output("y", LSTM(3)(graph.input("x", (2, "length", 4))))
