@@ -147,7 +147,7 @@ BAD_GRAPHS = [
     (lambda: SGD(-1), "learning_rate must be at least 0"),
     (lambda: SGD(1, nesterov=True), "needs a momentum"),
     (lambda: SGD(1, clipping=1.0), "clipping must be"),
-    (lambda: Adam(weight_decay=0.1), "Adam has no setting 'weight_decay'"),
+    (lambda: Adam(weight_decay=0.1), "Adam: it has no setting 'weight_decay'"),
     (lambda: Adam(beta2=1), "beta2 must be"),
     (lambda: ByValue(1, -1), "high must be at least 1"),
     (lambda: ByNorm(0), "limit must be above 0"),

@@ -23,7 +23,7 @@ def test_fit_learns_and_records_each_epoch(device, capsys):
     printed = capsys.readouterr()
     assert "epoch 8/8" in printed.err
     assert not printed.out
-    with pytest.raises(fr.UnknownNameError, match="no 'acc'"):
+    with pytest.raises(fr.UnknownNameError, match="no series 'acc'"):
         history["acc"]
 
 

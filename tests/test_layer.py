@@ -1,5 +1,9 @@
 """Subclassing `Layer`: names, descriptors and sharing."""
 
+import copy
+import inspect
+import pickle
+
 import pytest
 from harness import all_cases
 
@@ -107,3 +111,49 @@ def test_mistakes_in_a_subclass(x):
     assert not isinstance(raised.value, fr.FerruleError)
     with pytest.raises(AttributeError, match="made by a layer's first call"):
         _ = FullyConnected(3).weight
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: FullyConnected(0, name="fc"), "fc: features must be at least 1"),
+        (lambda: FullyConnected(0), "FullyConnected: features must be at least 1"),
+        (lambda: Convolution(3, 3, strides=2), "Convolution: .*unexpected keyword argument 'strides'"),
+        (lambda: Block(3, 4), "Block: .*positional arguments"),
+        (lambda: fr.optimizers.SGD(), "SGD: .*'learning_rate'"),
+        (lambda: fr.optimizers.ByNorm(-1), "ByNorm: limit must be above 0"),
+    ],
+)
+def test_an_error_in_a_constructor_names_its_object(make, message):
+    with pytest.raises(fr.FerruleError, match=f"^{message}"):
+        make()
+
+
+def test_a_constructor_keeps_its_signature():
+    assert list(inspect.signature(FullyConnected).parameters) == ["features", "bias", "init", "name"]
+
+
+@pytest.mark.parametrize("order", [("state", "parameter"), ("parameter", "state")])
+def test_a_parameter_and_a_state_cannot_share_a_name(order, x):
+    class Confused(fr.Layer):
+        def forward(self, x):
+            return x + sum(getattr(self, kind)("w", ()) for kind in order)
+
+    with pytest.raises(fr.ArgumentError, match="'w' cannot be both a parameter and a state"):
+        Confused()(x)
+
+
+def test_a_second_call_of_attention_cannot_make_other_projections(x):
+    layer = fr.layers.MultiheadAttention(1)
+    layer(x[None])
+    with pytest.raises(fr.ShapeError, match=r"\[3, 2, 2\] features, unlike in the first call"):
+        layer(x[None], x[None, :, :2])
+
+
+def test_a_layer_can_be_copied_only_before_its_first_call(x):
+    layer = Block()
+    copy.deepcopy(layer)(layer(x))
+    assert len(x.graph.parameters) == 2 * len(NAMES)
+    for duplicate in (copy.deepcopy, pickle.dumps):
+        with pytest.raises(fr.DataTypeError, match="Use save and load"):
+            duplicate(layer)

@@ -14,7 +14,7 @@ from ferrule.graph import files
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Path
 from ferrule.graph.initializers import checked
-from ferrule.graph.optimizer import Configured, Optimizer
+from ferrule.graph.optimizer import Optimizer, Savable
 from ferrule.graph.saving import decode, describe_graph, encode, rebuild_graph, reference, referent
 from ferrule.runtime.device import Device
 from ferrule.runtime.storage import Storage
@@ -30,9 +30,9 @@ class _UsersCode(str):
 
 
 def _describe(setting: Any) -> Any:
-    if isinstance(setting, Configured) and type(setting) in Configured.savable.values():
+    if isinstance(setting, Savable) and type(setting) in Savable.classes.values():
         return {"class": type(setting).__name__, "settings": {k: _describe(x) for k, x in setting.descriptor.items()}}
-    if isinstance(setting, Configured) or callable(setting):
+    if isinstance(setting, Savable) or callable(setting):
         return {"code": getattr(setting, "__name__", type(setting).__name__)}
     return [_describe(item) for item in setting] if isinstance(setting, tuple) else encode(setting)
 
@@ -47,7 +47,7 @@ def _rebuild(data: Any) -> Any:
         return _UsersCode(data["code"])
     settings = {name: _rebuild(setting) for name, setting in data["settings"].items()}
     missing = [setting for setting in settings.values() if isinstance(setting, _UsersCode)]
-    return missing[0] if missing else Configured.savable[data["class"]](**settings)
+    return missing[0] if missing else Savable.classes[data["class"]](**settings)
 
 
 def _private_storages(training: TrainingGraph) -> dict[str, Storage]:

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from os import PathLike
-from types import MappingProxyType
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from ferrule.core import dims
-from ferrule.core.arguments import integer, text
+from ferrule.core.arguments import flag, integer, text
 from ferrule.core.dims import Dim, Symbol, Symbolic
 from ferrule.core.dtypes import DataType, HostArray, convert_losslessly, working_type
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
 from ferrule.graph import files, state_dict
 from ferrule.graph.initializers import Initializer, first_values
 from ferrule.graph.lowering import result_types
+from ferrule.graph.named import Named
 from ferrule.graph.node import Node
 from ferrule.graph.parameters import Parameter, Parameters, Weight
 from ferrule.graph.tensor import Tensor, lengths
@@ -73,12 +73,12 @@ class Graph:
     @property
     def inputs(self) -> Mapping[str, Tensor]:
         """The inputs, by name."""
-        return MappingProxyType(self._inputs)
+        return Named("input", self._inputs)
 
     @property
     def outputs(self) -> Mapping[str, Tensor]:
         """The outputs, by name."""
-        return MappingProxyType(self._outputs)
+        return Named("output", self._outputs)
 
     @property
     def parameters(self) -> Parameters:
@@ -107,6 +107,8 @@ class Graph:
 
     def node(self, layer: Callable[..., Any], sources: Tensor | Sequence[Tensor]) -> Any:
         """Add `layer` with one source or a list of them, and return its result: `layer(*sources)`."""
+        if not callable(layer) or isinstance(layer, type):
+            raise DataTypeError(f"expected a layer, such as fr.layers.Softmax(), but got {layer!r}.")
         return layer(*map(self._member, sources if isinstance(sources, Sequence) else [sources]))
 
     def parameter(
@@ -177,7 +179,7 @@ class Graph:
         be the same on both. Float types are converted; another shape is always an error.
         """
         with self._locked():
-            state_dict.load(self._parameters, source, strict, ignore)
+            state_dict.load(self._parameters, source, flag("strict", strict), ignore)
 
     def save(self, path: Path) -> None:
         """Write the graph and its weights to a safetensors file. A file already there is replaced in one step."""
@@ -201,6 +203,11 @@ class Graph:
         """Keeps other threads from every storage that this graph uses."""
         return combine(self._all_guards).held
 
+    def __reduce__(self) -> Never:
+        raise DataTypeError(
+            "a graph, and a layer or executable that uses one, cannot be pickled or copied. Use save and load."
+        )
+
     def _member(self, tensor: object) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise DataTypeError(f"expected a tensor, but got a {type(tensor).__name__}.")
@@ -208,8 +215,16 @@ class Graph:
             raise ArgumentError(f"{tensor} belongs to another graph.")
         return tensor
 
+    def _axes(self) -> set[str]:
+        """The names of the inputs' axes."""
+        return {symbol.name for x in self._inputs.values() for symbol in map(dims.as_symbol, x.shape) if symbol}
+
     def _apply(self, operation: str, sources: Sequence[Tensor], settings: Mapping[str, Any]) -> tuple[Tensor, ...]:
         node = Node(len(self._nodes), operation, tuple(sources), settings, self._scope, self._training)
+        if (axes := node.named_axes()) and (unknown := axes - self._axes()):
+            raise UnknownNameError(
+                f"no input has the axis {listing(sorted(unknown))}. The named axes are {listing(sorted(self._axes()))}."
+            )
         node.results = tuple(Tensor(self, node, result) for result in result_types(node))
         self._nodes.append(node)
         return node.results

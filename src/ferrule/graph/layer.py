@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from types import MappingProxyType
 from typing import Any
 
 from ferrule.core.arguments import flag, text
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
+from ferrule.core.errors import ArgumentError, ShapeError, blaming
+from ferrule.graph.configured import Configured, call
 from ferrule.graph.graph import Graph, Slot
 from ferrule.graph.initializers import Initializer
 from ferrule.graph.parameters import Parameter, Weight
 from ferrule.graph.tensor import Tensor, graph_of, lengths
 
 
-class Layer:
+class Layer(Configured):
     """A function of tensors that may own weights. A subclass calls `super().__init__` and defines `forward`.
 
     Calling a layer twice, or in two graphs, shares its weights. Its parameters are named by its path: a
@@ -27,8 +27,8 @@ class Layer:
     """
 
     def __init__(self, name: str | None = None) -> None:
+        super().__init__()
         self._name = None if name is None else text("name", name)
-        self._settings: dict[str, Any] = {}
         self._path: str | None = None
         self._graph: Graph | None = None
         self._owned: dict[str, Weight | Slot] = {}
@@ -37,11 +37,6 @@ class Layer:
     def name(self) -> str | None:
         """The layer's path once it has been called, and until then the name that it was given."""
         return self._name if self._path is None else self._path
-
-    @property
-    def descriptor(self) -> Mapping[str, Any]:
-        """The layer's settings. `type(layer)(**layer.descriptor)` makes a twin with its own weights."""
-        return MappingProxyType(self._settings)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the layer's results from its sources."""
@@ -59,7 +54,7 @@ class Layer:
         self._settle(path, graph)
         try:
             with blaming(path or type(self).__name__), graph._within(path, flag("training", training)):
-                return self._forward(sources, options)
+                return call(self.forward, *sources, **options)
         except BaseException:
             while len(graph._layer_names) > names:
                 graph._layer_names.popitem()
@@ -81,7 +76,7 @@ class Layer:
     def state(self, name: str, shape: Sequence[Dim], dtype: DataType | str = "float32", init: Any = 0) -> Tensor:
         """Within `forward`: the layer's state `name`, made on the first call. See `Graph.state`."""
         graph = self._current_graph()
-        if name not in self._owned:
+        if not self._owns(name, Slot):
             self._owned[name] = graph._new_slot(self._child_path(name), shape, dtype, init)
         return self._tensor(name, shape)
 
@@ -92,17 +87,8 @@ class Layer:
         hint = "" if vars(self).get("_graph") else " Parameters are made by a layer's first call."
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
 
-    def __repr__(self) -> str:
-        settings = [f"{name}={value!r}" for name, value in self._settings.items()]
-        return f"{type(self).__name__}({', '.join(settings + [f'name={self.name!r}'] * bool(self.name))})"
-
-    def _forward(self, sources: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        try:
-            return self.forward(*sources, **options)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # It came from inside `forward`.
-                raise
-            raise DataTypeError(f"{error}.") from None
+    def _shown(self) -> Mapping[str, Any]:
+        return self._settings | ({"name": self.name} if self.name else {})
 
     def _family(self) -> list[Layer]:
         """This layer and all those that it holds, at any depth."""
@@ -119,11 +105,16 @@ class Layer:
         self, name: str, shape: Sequence[Dim], init: Any, dtype: DataType | str | None, *, statistic: bool
     ) -> Parameter:
         graph = self._current_graph()
-        if name not in self._owned:
-            self._owned[name] = graph._new_weight(self._child_path(text("name", name)), shape, init, dtype, statistic)
+        if not self._owns(name, Weight):
+            self._owned[name] = graph._new_weight(self._child_path(name), shape, init, dtype, statistic)
         parameter = self._tensor(name, shape)
         assert isinstance(parameter, Parameter)
         return parameter
+
+    def _owns(self, name: str, kind: type[Weight | Slot]) -> bool:
+        if text("name", name) in self._owned and not isinstance(self._owned[name], kind):
+            raise ArgumentError(f"{name!r} cannot be both a parameter and a state. Give each its own name.")
+        return name in self._owned
 
     def _tensor(self, name: str, shape: Sequence[Dim] | None = None) -> Tensor:
         graph, owned = self._current_graph(), self._owned[name]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import UnknownNameError, blaming
+from ferrule.core.errors import blaming
 from ferrule.graph.node import Node, nodes_behind
 from ferrule.graph.operations import OPERATIONS, Context
 from ferrule.ir import random
@@ -129,8 +129,6 @@ class Lowering:
         """Ask for an input just for its shape, if a size is used that no other input gives."""
         for axis in sorted(self._axes):
             givers = [x for x in self.graph.inputs.values() if dims.Symbol(axis).dim in x.shape]
-            if not givers:
-                raise UnknownNameError(f"no input of the graph has the axis {axis!r}.")
             if not any(giver in self.values for giver in givers):
                 self.lower(givers[:1])
 

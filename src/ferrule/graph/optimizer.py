@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, ClassVar, Never, TypedDict
 
 from ferrule.core.arguments import number
 from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
+from ferrule.graph.configured import Configured
 from ferrule.graph.parameters import Parameters, Selection, as_globs
 from ferrule.graph.tensor import Tensor
 
@@ -15,29 +15,19 @@ LearningRate = float | Callable[[int], float]
 Updated = tuple[Tensor, Mapping[str, Tensor]]
 
 
-class Configured:
-    """Something that is fully described by keyword arguments of its constructor."""
+class Savable(Configured):
+    """An optimizer or one of its settings, which a file records by its class and descriptor."""
 
-    savable: ClassVar[dict[str, type["Configured"]]] = {}
+    classes: ClassVar[dict[str, type["Savable"]]] = {}
     """Ferrule's own subclasses by name. A file can name these and no others."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if cls.__module__.startswith("ferrule."):
-            Configured.savable[cls.__name__] = cls
-
-    def __init__(self, **settings: Any) -> None:
-        self._settings = settings
-
-    @property
-    def descriptor(self) -> Mapping[str, Any]:
-        """The settings, from which `type(x)(**x.descriptor)` makes a twin."""
-        return MappingProxyType(self._settings)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._settings.items())})"
+            Savable.classes[cls.__name__] = cls
 
 
-class Clipping(Configured):
+class Clipping(Savable):
     """A limit on gradients."""
 
     def clip(self, gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -45,7 +35,7 @@ class Clipping(Configured):
         raise NotImplementedError
 
 
-class Regularization(Configured):
+class Regularization(Savable):
     """A penalty on weights. It is added to their gradients, and is no part of the reported loss."""
 
     def gradient(self, weight: Tensor) -> Tensor:
@@ -53,7 +43,7 @@ class Regularization(Configured):
         raise NotImplementedError
 
 
-class Group(Configured):
+class Group(Savable):
     """Other settings for some `parameters`: a selection, a glob, or a list of those.
 
     Their learning rate is multiplied by `rate_scale`. `weight_decay` replaces AdamW's; with other optimizers
@@ -85,7 +75,7 @@ class Step:
     learning_rate: Tensor
 
 
-class Optimizer(Configured):
+class Optimizer(Savable):
     """A rule that updates parameters. Subclass it, name your `slots`, and write `update` with tensors.
 
     `learning_rate` is a number, or a function of the number of steps done. Before `update`, gradients are
@@ -109,7 +99,7 @@ class Optimizer(Configured):
     ) -> None:
         for name in unknown:
             hint = " Use AdamW, or regularization=L2(...)." if name == "weight_decay" else ""
-            raise DataTypeError(f"{type(self).__name__} has no setting {name!r}.{hint}")
+            raise DataTypeError(f"it has no setting {name!r}.{hint}")
         if not isinstance(regularization, Regularization | None):
             raise DataTypeError(f"regularization must be L1(...) or L2(...), but is {regularization!r}.")
         if not isinstance(clipping, Clipping | None):

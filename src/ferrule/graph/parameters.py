@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from ferrule.core.arguments import flag, text
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import UnknownNameError, blaming, listing
 from ferrule.graph.initializers import checked
+from ferrule.graph.named import Named
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.storage import Storage
 
@@ -69,22 +70,11 @@ class Parameter(Tensor):
             storage.write(checked(array, storage.shape, storage.dtype))
 
 
-class Parameters(Mapping[str, Parameter]):
+class Parameters(Named[Parameter]):
     """Parameters by name: all those of a graph, or a selection."""
 
     def __init__(self, parameters: Mapping[str, Parameter]) -> None:
-        self._parameters = parameters
-
-    def __getitem__(self, name: str) -> Parameter:
-        if name not in self._parameters:
-            raise UnknownNameError(f"there is no parameter {name!r}. There are {listing(self)}.")
-        return self._parameters[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parameters)
-
-    def __len__(self) -> int:
-        return len(self._parameters)
+        super().__init__("parameter", parameters)
 
     def __repr__(self) -> str:
         return f"<Parameters {listing(self)}>"

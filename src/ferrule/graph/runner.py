@@ -64,8 +64,7 @@ class Routine:
     def compile(self, sizes: Mapping[str, int]) -> None:
         shapes = (tensor.shape for tensor in self.executable.function.inputs)
         needed = {symbol.name for shape in shapes for extent in shape for symbol in dims.symbols_of(extent)}
-        known = {symbol.name for x in self._graph.inputs.values() for symbol in map(dims.as_symbol, x.shape) if symbol}
-        if not isinstance(sizes, Mapping) or not needed <= set(sizes) <= known:
+        if not isinstance(sizes, Mapping) or not needed <= set(sizes) <= self._graph._axes():
             raise UnknownNameError(
                 f"compile needs a size for each of the axes {listing(sorted(needed))}, but got {sizes!r}."
             )

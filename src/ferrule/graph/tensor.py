@@ -170,6 +170,9 @@ class Tensor(Operators):
 
         return subscript(self, index)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise DataTypeError("a tensor cannot be changed. Make a new one with fr.where, fr.concatenate or a Scatter.")
+
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or not isinstance(self.shape[0], int):
             raise ShapeError(f"only a first axis of fixed length can be iterated, but the shape is {self.shape}.")
@@ -180,7 +183,10 @@ class Tensor(Operators):
         raise DataTypeError("a tensor has no truth value until its graph runs. Use fr.where to choose by it.")
 
     def __array__(self, dtype: object = None, copy: object = None) -> Any:
-        raise DataTypeError("a tensor has no values until its graph runs. Make it an output and execute the graph.")
+        raise DataTypeError(
+            "a tensor has no values until its graph runs. Compute with the functions in fr rather than NumPy's, "
+            "or make it an output and execute the graph."
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._node.label!r}: {self._type}>"

@@ -101,7 +101,13 @@ class MultiheadAttention(Layer):
     def _project(self, sources: list[Tensor], widths: list[int]) -> Iterator[Tensor]:
         width = widths[0]
         thirds = [slice(part * width, (part + 1) * width) for part in range(3)]
-        if len(set(widths)) == 1:
+        alike = len(set(widths)) == 1
+        if ("q_proj_weight" if alike else "in_proj_weight") in self._owned:
+            raise ShapeError(
+                f"query, key and value have {widths} features, unlike in the first call. "
+                "Use a new layer for inputs of other sizes."
+            )
+        if alike:
             stacked = self._matrix("in_proj_weight", (3 * width, width))
             if sources[0] is sources[1] is sources[2]:  # One wide product is faster than three.
                 projected = apply("fully_connected", sources[0], stacked, *self._bias("in_proj_bias", 3 * width))

@@ -8,7 +8,7 @@ from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, apply
+from ferrule.graph.tensor import Tensor, apply, tensor
 from ferrule.ir.elementwise import cast
 from ferrule.ir.normalization import GroupNormalize, Normalize, RMSNormalize, moments, normalized
 from ferrule.ir.reductions import count, mean
@@ -112,7 +112,7 @@ class LayerNormalization(Layer):
         }
 
     def forward(self, x: Tensor) -> Tensor:
-        axis = axis_of(self._settings["axis"], x.ndim)
+        axis = axis_of(self._settings["axis"], tensor(x).ndim)
         if self._settings["affine"]:
             for later in range(axis, x.ndim):
                 fixed_length(x, later, "features", "(..., features)")

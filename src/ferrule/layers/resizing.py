@@ -13,7 +13,7 @@ from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.padding import fill_number
-from ferrule.graph.tensor import Tensor, apply
+from ferrule.graph.tensor import Tensor, apply, tensor
 from ferrule.ir.elementwise import cast
 from ferrule.ir.resampling import Interpolate, Sampling, repeat
 from ferrule.ir.value import Requirement, Value
@@ -49,7 +49,7 @@ class Upsample(Layer):
     ) -> None:
         super().__init__(name=name)
         if (size is None) == (scale is None):
-            raise ArgumentError("Upsample takes either size or scale.")
+            raise ArgumentError("it takes either size or scale.")
         self._settings = {
             "size": _each(size, lambda n: n if isinstance(n, Symbolic) else integer("size", n, least=1)),
             "scale": _each(scale, lambda factor: number("scale", factor, least=1 / FINEST_SCALE)),
@@ -137,7 +137,7 @@ class Padding(Layer):
             raise ArgumentError(f"value has no effect on {type} padding. It is for type 'constant'.")
 
     def forward(self, x: Tensor) -> Tensor:
-        kind, padding = self._settings["type"], self._settings["padding"]
+        x, kind, padding = tensor(x), self._settings["type"], self._settings["padding"]
         items = padding if isinstance(padding, tuple) else (padding,) * spatial_axes(x.shape)
         if len(items) > x.ndim:
             raise ShapeError(

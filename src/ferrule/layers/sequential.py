@@ -15,7 +15,7 @@ class Sequential(Layer):
         super().__init__(name=name)
         for layer in layers:
             if not callable(layer) or isinstance(layer, type):
-                raise DataTypeError(f"Sequential takes layers as separate arguments, but got {layer!r}.")
+                raise DataTypeError(f"it takes layers as separate arguments, but got {layer!r}.")
         self._layers = layers
 
     def forward(self, x: Any) -> Any:

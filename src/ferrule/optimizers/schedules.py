@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from ferrule.core.arguments import integer, number
 from ferrule.core.errors import ArgumentError
-from ferrule.graph.optimizer import Configured
+from ferrule.graph.optimizer import Savable
 
 __all__ = ["cosine"]
 
 
-class Cosine(Configured):
+class Cosine(Savable):
     def __init__(self, peak: float, steps: int, warmup: int) -> None:
         super().__init__(
             peak=number("peak", peak, least=0),
