@@ -90,3 +90,37 @@ def test_bad_data_fails_before_the_first_step(arguments, message):
     with pytest.raises(fr.FerruleError, match=message):
         training.fit(**{"data": samples(), "epochs": 1, "batch_size": 8} | arguments)
     assert bits_of(training.graph.state_dict()) == before
+
+
+def test_samples_are_cut_and_joined_wherever_the_batch_axis_lies():
+    graph = fr.Graph(seed=0)
+    x, y = graph.input("x", ("time", "batch")), graph.input("y", ("batch",))
+    pairs = graph.input("pairs", ("batch", "batch"))
+    graph.output("doubled", 2 * x)
+    graph.output("sliced", x[1:, None, ::1].T)
+    own = (pairs * (graph.arange(y.shape[0]) == graph.arange(y.shape[0])[:, None])).sum(1)
+    training = fr.TrainingGraph(graph, (abs(x[-1] - y) + abs(own - y)).mean(), SGD(0), device="cpu")
+    xs = np.arange(15.0).reshape(3, 5)
+    data = {"x": xs, "y": xs[-1], "pairs": np.diag(xs[-1])}
+    assert training.fit(data, epochs=1, batch_size=3, progress=False)["loss"] == [0]
+    assert training.step_count == 2
+    predicted = fr.InferenceGraph(graph, device="cpu").predict({"x": xs}, batch_size=3)
+    np.testing.assert_array_equal(predicted["doubled"], 2 * xs)
+    np.testing.assert_array_equal(predicted["sliced"], xs[1:, None].T)
+
+
+def test_predict_does_not_take_a_fixed_length_for_the_batch():
+    graph = fr.Graph()
+    graph.output("mean", graph.input("x", ("batch", 4)).mean(0))
+    with pytest.raises(fr.ShapeError, match=r"output 'mean' has shape \(4,\)"):
+        fr.InferenceGraph(graph, device="cpu").predict({"x": np.ones((8, 4))}, batch_size=4)
+
+
+def test_a_fixed_batch_must_divide_the_samples():
+    graph = fr.Graph()
+    loss = (graph.input("x", (4,)) * graph.parameter("w", ())).sum()
+    training = fr.TrainingGraph(graph, loss, SGD(1), device="cpu")
+    with pytest.raises(fr.ShapeError, match="Declare its first axis as 'batch'"):
+        training.fit({"x": np.ones(9)}, epochs=1, batch_size=4, progress=False)
+    training.fit({"x": np.ones(8)}, epochs=1, batch_size=4, progress=False)
+    assert training.step_count == 2

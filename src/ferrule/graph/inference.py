@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.core.errors import ArgumentError
 from ferrule.graph.batches import Batches
 from ferrule.graph.graph import Graph
 from ferrule.graph.runner import Routine, Runner
@@ -41,15 +41,13 @@ class InferenceGraph(Runner):
 
     def predict(self, data: Mapping[str, Any], *, batch_size: int = 256) -> dict[str, Array]:
         """The outputs for all samples of `data`, computed in batches and joined on the host."""
+        batches = Batches(data, self._graph.inputs, batch_size)
         parts: dict[str, list[Any]] = {name: [] for name in self._outputs}
-        for batch, samples in Batches(data, self._graph.inputs, batch_size).each():
+        axes = {name: batches.axis_in(name, output.shape) for name, output in self._outputs.items()}
+        for batch, _ in batches.each():
             for name, result in self.execute(batch).items():
-                if result.shape[:1] != (samples,):
-                    raise ShapeError(
-                        f"output {name!r} has shape {self._outputs[name].shape}, not a row for each sample."
-                    )
                 parts[name].append(result.numpy())
-        return {name: Array(np.concatenate(arrays)) for name, arrays in parts.items()}
+        return {name: Array(np.concatenate(arrays, axes[name])) for name, arrays in parts.items()}
 
     def _main(self) -> Routine:
         return self._routine
