@@ -216,3 +216,36 @@ def test_saving_over_the_file_that_was_loaded(path):
     loaded = fr.Graph.load(path)
     loaded.save(path)
     assert list(loaded.state_dict()["w"]) == list(fr.Graph.load(path).state_dict()["w"]) == [4, 5, 6]
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, np.float64])
+def test_an_infinite_setting_is_saved(kind, path):
+    graph = fr.Graph()
+    graph.output("y", fr.layers.Activation("clamp", 0, kind("inf"))(graph.input("x", (2,))))
+    graph.save(path)
+    assert listing(fr.Graph.load(path)) == listing(graph)
+
+
+def test_a_loaded_graph_knows_the_names_of_its_outer_blocks(path):
+    def block(x):
+        return fr.layers.Sequential(fr.layers.Sequential(fr.layers.Sequential(fr.layers.FullyConnected(3))))(x)
+
+    graph = fr.Graph()
+    block(block(graph.input("x", (3,))))
+    graph.save(path)
+    loaded = fr.Graph.load(path)
+    for each in (graph, loaded):
+        block(each.inputs["x"])
+    assert list(loaded.parameters) == list(graph.parameters)
+
+
+def test_a_users_group_counts_as_their_code(path):
+    class Biases(Group):
+        def __init__(self):
+            super().__init__("*.bias", rate_scale=2)
+
+    optimizer = SGD(0.1, groups=[Biases()])
+    trainer("cpu", optimizer).save(path)
+    with pytest.raises(fr.ArgumentError, match="'Biases', which is your own code"):
+        fr.TrainingGraph.load(path, device="cpu")
+    assert fr.TrainingGraph.load(path, device="cpu", optimizer=optimizer).optimizer is optimizer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,14 +40,18 @@ def _describe(setting: Any) -> Any:
 def _rebuild(data: Any) -> Any:
     """The setting that `_describe` gave `data` for, or the name of the user's code that it needs."""
     if isinstance(data, list):
-        return tuple(map(_rebuild, data))
+        items = tuple(map(_rebuild, data))
+        return _users_code(items) or items
     if not isinstance(data, dict) or "float" in data:
         return decode(data)
     if "code" in data:
         return _UsersCode(data["code"])
     settings = {name: _rebuild(setting) for name, setting in data["settings"].items()}
-    missing = [setting for setting in settings.values() if isinstance(setting, _UsersCode)]
-    return missing[0] if missing else Savable.classes[data["class"]](**settings)
+    return _users_code(settings.values()) or Savable.classes[data["class"]](**settings)
+
+
+def _users_code(settings: Iterable[Any]) -> _UsersCode | None:
+    return next((setting for setting in settings if isinstance(setting, _UsersCode)), None)
 
 
 def _private_storages(training: TrainingGraph) -> dict[str, Storage]:
@@ -91,9 +95,8 @@ def load(
         loss, globs, slots = outputs["loss"], run["parameters"], list(run["slots"])
         saved, rate = _rebuild(run["optimizer"]), _rebuild(run["learning_rate"])
     with blaming(os.fspath(path)):
-        for needed in (saved, rate) if optimizer is None else ():
-            if isinstance(needed, _UsersCode):
-                raise ArgumentError(f"the run used {needed!r}, which is your own code. Pass optimizer= with it.")
+        if optimizer is None and (needed := _users_code([saved, rate])):
+            raise ArgumentError(f"the run used {needed!r}, which is your own code. Pass optimizer= with it.")
         training = kind(
             graph, loss, optimizer or saved, device=device, threads=threads, outputs=outputs, parameters=globs
         )

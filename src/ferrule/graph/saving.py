@@ -86,7 +86,9 @@ def rebuild_graph(description: Mapping[str, Any], arrays: Arrays) -> Graph:
         graph.output(name, referent(graph, place))
     for state, value in saved["assignments"]:
         graph.assign(referent(graph, state), referent(graph, value))
-    graph._layer_names = dict.fromkeys(node.name.rpartition(".")[0] for node in graph._nodes)
+    # Layers that are added later must keep clear of each name, and of the blocks that it lies in.
+    paths = (node.name.split(".") for node in graph._nodes)
+    graph._layer_names = dict.fromkeys(".".join(path[:length]) for path in paths for length in range(len(path) + 1))
     return graph
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from enum import auto
+from numbers import Real
 
 from ferrule.core.arguments import Choice, axis_of, integer, number
 from ferrule.core.errors import ArgumentError
@@ -125,8 +126,12 @@ class Activation(Layer):
         for key, given in {"a": a, "b": b}.items():
             if given is not None and key not in defaults:
                 raise ArgumentError(f"the activation {kind.value!r} has no setting {key}.")
-            unbounded = kind is ActivationType.CLAMP and isinstance(given, float) and math.isinf(given)
-            self._settings[key] = defaults.get(key) if given is None else given if unbounded else number(key, given)
+            if given is None:
+                self._settings[key] = defaults.get(key)
+            elif kind is ActivationType.CLAMP and isinstance(given, Real) and math.isinf(given):
+                self._settings[key] = float(given)
+            else:
+                self._settings[key] = number(key, given)
         if kind is ActivationType.CELU and a == 0:
             raise ArgumentError("the activation 'celu' divides by a, which cannot be 0.")
 
