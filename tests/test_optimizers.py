@@ -209,3 +209,8 @@ def test_groups_must_match_and_not_overlap():
         problem(SGD(0.1, groups=[Group("gain")]), "cpu")
     with pytest.raises(fr.ArgumentError, match="'bias' is in two"):
         problem(SGD(0.1, groups=[Group("*"), Group("bias")]), "cpu")
+
+
+def test_an_empty_group_does_not_stand_for_every_parameter():
+    with pytest.raises(fr.ArgumentError, match="parameters is empty"):
+        Group([], weight_decay=0)

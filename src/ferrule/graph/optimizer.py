@@ -56,6 +56,8 @@ class Group(Savable):
             rate_scale=number("rate_scale", rate_scale, least=0),
             weight_decay=None if weight_decay is None else number("weight_decay", weight_decay, least=0),
         )
+        if not self._settings["parameters"]:
+            raise ArgumentError("parameters is empty. Leave the group out.")
 
 
 class CommonSettings(TypedDict, total=False):
@@ -146,7 +148,7 @@ class Optimizer(Savable):
         results: dict[str, Updated] = {}
         for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
             with blaming(f"{type(self).__name__} for {name}"), weight.graph._within(f"update of {name}", training=True):
-                settings = groups.get(name, Group(())).descriptor
+                settings = groups.get(name, Group("*")).descriptor
                 scaled = Step(step.count, step.learning_rate * settings["rate_scale"])
                 prepared = self._penalize(weight.astype(gradient.dtype), gradient, scaled, settings["weight_decay"])
                 new_weight, new_slots = self._checked(self.update(*prepared, slots[name], scaled), weight)
