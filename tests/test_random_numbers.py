@@ -73,3 +73,18 @@ def test_first_values_depend_on_the_seed_and_the_name_alone():
 
     assert drawn(0, "a") == drawn(0, "b", "a")
     assert drawn(0, "a") not in (drawn(1, "a"), drawn(0, "b"), drawn(None, "a"))
+
+
+def test_an_executable_that_could_not_be_made_changes_no_random_number():
+    def second_draw(fail):
+        graph = fr.Graph(seed=0)
+        y = graph.output("y", graph.random_uniform((4,)))
+        first = fr.InferenceGraph(graph, device="cpu").execute({})["y"]
+        if fail:
+            with pytest.raises(fr.ShapeError):
+                fr.TrainingGraph(graph, y, fr.optimizers.SGD(0), device="cpu")
+        second = fr.InferenceGraph(graph, device="cpu").execute({})["y"]
+        assert not np.array_equal(first, second)
+        return second
+
+    assert np.array_equal(second_draw(fail=True), second_draw(fail=False))

@@ -34,6 +34,7 @@ class InferenceGraph(Runner):
         if not self._outputs:
             raise ArgumentError("there is nothing to compute. Declare an output with Graph.output, or pass outputs=.")
         self._routine = self._forward(self._outputs)
+        self._take_number()
 
     def execute(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run once and wait. `inputs` maps names to arrays, and need only hold those that the outputs use."""

@@ -81,9 +81,7 @@ class Runner:
         threads = sys.maxsize if threads is None else integer("threads", threads, least=1)
         self._site = Site(backend_of(self._device), threads, graph._guard)
         self._states: dict[str, Storage] = {}
-        # Executables of one graph draw different numbers, by the order in which they were made.
-        self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, graph._executables, 0)]
-        graph._executables += 1
+        self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
 
     @property
     def graph(self) -> Graph:
@@ -108,6 +106,15 @@ class Runner:
         """Give every tensor from `Graph.state` its initial value again."""
         for name, storage in self._states.items():
             storage.write(self._graph._states[name]._node.payload.initial())
+
+    def _take_number(self) -> None:
+        """Executables of one graph draw different random numbers, by the order in which they were made.
+
+        A constructor calls this last, so that one that fails does not count.
+        """
+        with self._graph._guard.held:
+            self._randomness[1].write(np.array(self._graph._executables, np.uint64))
+            self._graph._executables += 1
 
     def _main(self) -> Routine:
         raise NotImplementedError

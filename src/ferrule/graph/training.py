@@ -62,6 +62,7 @@ class TrainingGraph(Runner):
         self._freezes = Weight.freezes
         self._frozen = self._frozen_names()
         self._main()
+        self._take_number()
 
     @property
     def optimizer(self) -> Optimizer:
