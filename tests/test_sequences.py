@@ -188,3 +188,9 @@ def test_impossible_shapes_and_settings_fail_while_the_graph_is_built(build, sha
     with pytest.raises(fr.FerruleError, match=message):
         build(*(graph.input(f"x{number}", shape) for number, shape in enumerate(shapes)))
     assert not graph.parameters
+
+
+def test_an_lstm_describes_its_settings_as_they_were_given():
+    settings = {"peepholes": False, "gate_activations": ("sigmoid", ("relu", 0.1, None), "tanh", "hard_sigmoid")}
+    assert LSTM(3, **settings).descriptor.items() >= (settings | {"output_activation": "tanh"}).items()
+    assert LSTM(3, output_activation=fr.layers.Activation("elu", 2)).descriptor["output_activation"] == ("elu", 2, None)

@@ -70,7 +70,7 @@ class LSTM(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        each_gate = peepholes if isinstance(peepholes, Sequence) else [peepholes] * 4
+        peephole = partial(flag, "peepholes")
         self._settings = {
             "hidden_size": integer("hidden_size", hidden_size, least=1),
             "layer_count": integer("layer_count", layer_count, least=1),
@@ -78,11 +78,13 @@ class LSTM(Layer):
             "bias": flag("bias", bias),
             "batch_first": flag("batch_first", batch_first),
             "dropout": number("dropout", dropout, least=0, below=1),
-            "peepholes": _four("peepholes", each_gate, partial(flag, "peepholes")),
+            "peepholes": _four("peepholes", peepholes, peephole)
+            if isinstance(peepholes, Sequence)
+            else peephole(peepholes),
             "return_sequences": flag("return_sequences", return_sequences),
             "result_mode": LSTMResultMode(result_mode),
-            "gate_activations": _four("gate_activations", gate_activations, _function),
-            "output_activation": _function(output_activation),
+            "gate_activations": _four("gate_activations", gate_activations, _described),
+            "output_activation": _described(output_activation),
             "init": init,
         }
         if dropout and layer_count == 1:
@@ -140,10 +142,10 @@ class LSTM(Layer):
         ]
         for kind in ("ih", "hh") if settings["bias"] else ():
             optional[f"bias_{kind}"] = self.parameter(f"bias_{kind}{suffix}", (4 * hidden,), default)
-        if any(settings["peepholes"]):
-            optional["peephole"] = self.parameter(
-                f"weight_peephole{suffix}", (sum(settings["peepholes"]), hidden), default
-            )
+        peepholes = settings["peepholes"] if isinstance(settings["peepholes"], tuple) else (settings["peepholes"],) * 4
+        functions = (*settings["gate_activations"], settings["output_activation"])
+        if any(peepholes):
+            optional["peephole"] = self.parameter(f"weight_peephole{suffix}", (sum(peepholes), hidden), default)
         return apply_many(
             "lstm",
             x,
@@ -151,8 +153,8 @@ class LSTM(Layer):
             *optional.values(),
             optional=tuple(optional),
             reverse=reverse,
-            peepholes=settings["peepholes"],
-            activations=(*settings["gate_activations"], settings["output_activation"]),
+            peepholes=peepholes,
+            activations=tuple(tuple(_activation(function).descriptor.values()) for function in functions),
         )
 
 
@@ -162,16 +164,16 @@ def _four(name: str, items: Any, check: Callable[[Any], Any]) -> tuple[Any, ...]
     return tuple(map(check, items))
 
 
-def _function(given: Any) -> tuple[Any, ...]:
-    """An activation's type, a and b."""
-    layer = (
-        given
-        if isinstance(given, Activation)
-        else Activation(*given)
-        if isinstance(given, tuple)
-        else Activation(given)
-    )
-    return tuple(layer.descriptor.values())
+def _activation(given: Any) -> Activation:
+    if isinstance(given, tuple | list):
+        return Activation(*given)
+    return given if isinstance(given, Activation) else Activation(given)
+
+
+def _described(given: Any) -> Any:
+    """An activation's type; or its type, a and b, unless those are the defaults."""
+    settings = _activation(given).descriptor
+    return settings["type"] if settings == Activation(settings["type"]).descriptor else tuple(settings.values())
 
 
 @operation("lstm")
@@ -191,7 +193,7 @@ def _lstm(
     lengths = given.pop("lengths", None)
     dtype, (x, input_weight, hidden_weight, *widened) = floats(x, input_weight, hidden_weight, *given.values())
     given = dict(zip(given, widened, strict=True))
-    _steps, batch, _ = x.shape
+    batch = x.shape[1]
     shape = (batch, hidden_weight.shape[1])
     message = f"the state must have the input's batch, of {batch}."
     first = [assume_shape(given[name], shape, message) if name in given else full(shape, 0, x.dtype) for name in "hc"]
