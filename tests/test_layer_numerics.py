@@ -8,7 +8,16 @@ import pytest
 from harness import assert_close, evaluate
 
 import ferrule as fr
-from ferrule.layers import Arithmetic, GroupNormalization, LayerNormalization, Padding, Pooling, Upsample
+from ferrule.layers import (
+    Arithmetic,
+    GroupNormalization,
+    LayerNormalization,
+    Loss,
+    Padding,
+    Pooling,
+    Upsample,
+    YOLOLoss,
+)
 
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 1e-45, 3.4e38, -3.4e38, math.inf, -math.inf, math.nan]
 NEAR_QUARTER_TURNS = [16367173 * 2.0**72, 252.89821, 2.1999385e10, *(n * math.pi / 2 for n in range(1, 999))]
@@ -96,3 +105,19 @@ def test_zero_padding_can_win_the_maximum_after_it(device):
 def test_infinity_reaches_only_the_samples_that_it_has_a_share_in(device):
     result = evaluate(Upsample(5, mode="linear", align_corners=True), [[[1, 3, math.inf]]], device=device)
     assert result.tolist() == [[[1, 2, 3, math.inf, math.inf]]]
+
+
+def test_a_small_sigmoid_cross_entropy_keeps_its_digits(device):
+    logits, labels = np.float32([10, 16, 40, -10, -40]), np.float32([1, 1, 1, 0, 0])
+    losses = evaluate(Loss("sigmoid_cross_entropy", reduction="none"), logits, labels, device=device)
+    np.testing.assert_allclose(losses, np.log1p(np.exp(-np.abs(logits, dtype=np.float64))), rtol=1e-5)
+
+
+def test_an_array_beside_a_float64_tensor_is_not_rounded(device):
+    assert evaluate(lambda x: x * np.array([0.1]) + [0.3], np.ones(1), device=device) == 0.4
+
+
+@pytest.mark.parametrize("loss", [Loss("mean_squared_error"), Loss("softmax_cross_entropy"), YOLOLoss([(1, 1)])])
+def test_a_loss_promotes_its_prediction_and_labels(loss):
+    x = fr.Graph().input("x", (1, 6, 2, 2), "float16")
+    assert [loss(x, x.astype(dtype)).dtype for dtype in ("int32", "float32")] == ["float16", "float32"]

@@ -1,5 +1,6 @@
 """The layers and functions that rearrange, cut, join and repeat."""
 
+import numpy as np
 import torch
 from harness import Case, Named, booleans, integers, normal
 
@@ -28,6 +29,7 @@ CASES = [
     Case("split-named", Split(3, -1), lambda x: x.chunk(3, -1), [normal(2, LENGTH)]),
     Case("split-in-stages", lambda x: Split(70)(x)[3::8], lambda x: x.chunk(70)[3::8], [normal(70, 9)]),
     Case("split-lengths", Split([2, 0, 17], 1), lambda x: x.split([2, 0, 17], 1), [normal(BATCH, 19)]),
+    Case("split-at-array", lambda x: fr.split(x, np.cumsum([2, 3])), lambda x: x.split([2, 3, 4]), [normal(9)]),
     Case("split-equally", lambda x: fr.split(x, 3), lambda x: x.chunk(3), [normal(Named("rows", 6), 9)]),
     Case(
         "split-at", lambda x: fr.split(x, [2, -3, 99], 1), lambda x: x.tensor_split([2, -3, 99], 1), [normal(2, LENGTH)]

@@ -40,7 +40,7 @@ class Batches:
             raise ShapeError(
                 f"inputs {list(inputs)} need the same number of samples, at least one, but the data has {counts}."
             )
-        self.samples = max(counts.values())
+        self.samples: int = max(counts.values())
         for name, shape in shapes.items() if self._axis is None else ():
             if min(self.batch_size, self.samples) != shape[0] or self.samples % shape[0] != 0:
                 raise ShapeError(

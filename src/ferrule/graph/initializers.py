@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from enum import auto
 from typing import Any
 
@@ -63,19 +64,29 @@ def checked(values: Any, shape: tuple[int, ...], dtype: DataType, *, copy: bool 
     return converted.copy() if copy and np.may_share_memory(converted, array) else converted
 
 
+def _fitted(init: Any, dtype: DataType) -> HostArray:
+    """The number `init` in `dtype`. It may be rounded to a float, but not to an integer or to infinity."""
+    with suppress(OverflowError), np.errstate(invalid="ignore", over="ignore"):
+        number = np.array(init).astype(dtype.numpy)
+        if math.isfinite(number) == math.isfinite(init) if dtype.is_float else number == init:
+            return number
+    raise DataTypeError(f"init is {init}, which does not fit in {dtype}.")
+
+
 def first_values(init: Any, name: str, shape: tuple[int, ...], dtype: DataType, seed: int) -> Callable[[], HostArray]:
     """Check `init` now, and return what gives its values later. They depend on `seed` and `name` alone, so
     adding a layer to a network does not change the others."""
     if isinstance(init, int | float | np.generic) and not isinstance(init, str):
-        with np.errstate(invalid="ignore"):
-            number = np.array(init).astype(dtype.numpy)
-        if not dtype.is_float and number != init:
-            raise DataTypeError(f"init is {init}, which does not fit in {dtype}.")
+        number = _fitted(init, dtype)
         return lambda: number
     if not (isinstance(init, str) or callable(init)):
         values = checked(init, shape, dtype)
         return lambda: values
     kind = Initializer(init) if isinstance(init, str) else None
+    if kind and not dtype.is_float:
+        raise DataTypeError(
+            f"init is {kind.value!r}, which draws floats, but dtype is {dtype}. Give a number or an array."
+        )
 
     def draw() -> HostArray:
         generator = np.random.default_rng([seed, *hashlib.sha256(name.encode(errors="replace")).digest()[:16]])

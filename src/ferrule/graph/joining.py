@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dims import Dim, Shape
+from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, along, apply, apply_many, tensors
@@ -24,9 +27,11 @@ def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:
     return apply("stack", *_parts(parts), axis=integer("axis", axis))
 
 
-def split(x: Tensor, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
+def split(x: Tensor, indices_or_sections: int | Sequence[Dim] | HostArray, axis: int = 0) -> list[Tensor]:
     """`x` cut along `axis` into a number of equal pieces, or else before each of a list of positions."""
     x, axis = along(x, integer("axis", axis))
+    if isinstance(indices_or_sections, np.ndarray):
+        indices_or_sections = indices_or_sections.tolist()
     if isinstance(indices_or_sections, Sequence):
         cuts = pairwise([None, *indices_or_sections, None])
         return [x[(*[slice(None)] * axis, slice(*cut))] for cut in cuts]

@@ -16,6 +16,7 @@ from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.core.operators import Operators
 from ferrule.graph.node import Node
 from ferrule.ir.value import TensorType
+from ferrule.runtime.feeding import host_array
 
 if TYPE_CHECKING:
     from ferrule.graph.graph import Graph
@@ -225,7 +226,14 @@ def tensor(x: object) -> Tensor:
 def tensors(*operands: object) -> list[Tensor]:
     """`operands` as tensors, with constants for those that are numbers or arrays."""
     graph = graph_of(*operands)
-    return [operand if isinstance(operand, Tensor) else graph.constant(operand) for operand in operands]
+    precise = any(isinstance(operand, Tensor) and operand.dtype is DataType.FLOAT64 for operand in operands)
+
+    def constant(value: object) -> Tensor:
+        """Beside a float64 tensor, float64 values are not rounded."""
+        keep = precise and not isinstance(value, Symbolic) and host_array(value).dtype == np.float64
+        return graph.constant(value, DataType.FLOAT64 if keep else None)
+
+    return [operand if isinstance(operand, Tensor) else constant(operand) for operand in operands]
 
 
 def apply_many(operation: str, *sources: Tensor, **settings: Any) -> tuple[Tensor, ...]:

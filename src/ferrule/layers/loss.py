@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ferrule.core.arguments import Choice, axis_of, integer, number
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, DataTypeError
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, tensors
@@ -19,7 +19,6 @@ from ferrule.ir.normalization import LogSoftmax
 from ferrule.ir.reductions import total
 from ferrule.ir.value import Value
 from ferrule.ir.views import assume_shape, broadcast, reshape, squeeze
-from ferrule.layers.activation import soft_plus
 from ferrule.layers.sources import floats
 from ferrule.runtime.feeding import host_array
 
@@ -84,9 +83,9 @@ class Loss(Layer):
     ) -> None:
         super().__init__(name=name)
         if class_weights is not None:
-            class_weights = tuple(
-                number("a class weight", x, least=0) for x in host_array(class_weights).ravel().tolist()
-            )
+            if (given := host_array(class_weights)).ndim != 1:
+                raise ShapeError(f"class_weights must be a list with one for each class, but have shape {given.shape}.")
+            class_weights = tuple(number("a class weight", x, least=0) for x in given.tolist())
         self._settings = {
             "type": LossType(type),
             "reduction": LossReduction(reduction),
@@ -118,7 +117,9 @@ class Settings(NamedTuple):
 
 
 def sigmoid_cross_entropy(y: Value, t: Value) -> Value:
-    return soft_plus(y) - y * t
+    """ln(1 + e^y) - y * t, arranged so that a small loss is not the difference of two large numbers."""
+    positive = y > 0
+    return y * where(positive, 1 - t, -t) + each.log1p(each.exp(where(positive, -y, y)))
 
 
 def huber(difference: Value, delta: float) -> Value:
@@ -151,7 +152,7 @@ def _loss(
     ignore_index: int | None,
     **settings: float,
 ) -> Value:
-    dtype, (y,) = floats(prediction)
+    dtype, (y, _) = floats(prediction, labels)
     weights = cast(label_weights, y.dtype) * weight
     divisor: Value | None = None
     if type in CLASS_LOSSES:

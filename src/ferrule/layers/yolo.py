@@ -108,9 +108,9 @@ def _yolo_loss(
     maximum_iou_for_object_absence: float,
     should_rescore: bool,
 ) -> Value:
-    dtype, (y,) = floats(prediction)
+    dtype, (y, t) = floats(prediction, labels)
     message = f"the labels have shape {labels.shape}, but must have the prediction's shape {y.shape}."
-    t = Detach()(cast(assume_shape(labels, y.shape, message), y.dtype))
+    t = Detach()(assume_shape(t, y.shape, message))
     fields = y.shape[1] // len(anchors)
     slots, parts = (y.shape[0], len(anchors), fields, *y.shape[2:]), (2, 2, 1, fields - BOX_FIELDS)
     raw_centre, raw_size, confidence, classes = sections(reshape(y, slots), FIELD, parts)
