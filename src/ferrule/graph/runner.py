@@ -112,7 +112,7 @@ class Runner:
 
         A constructor calls this last, so that one that fails does not count.
         """
-        with self._graph._guard.held:
+        with self._graph._locked():
             self._randomness[1].write(np.array(self._graph._executables, np.uint64))
             self._graph._executables += 1
 
