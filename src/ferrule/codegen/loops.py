@@ -5,15 +5,16 @@ One task owns all the terms of a total, so the number of threads cannot change t
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from ferrule.codegen.axes import Axis, visit
 from ferrule.codegen.frame import Frame, Spot
-from ferrule.codegen.nest import Axis, Nest, choose_nest
+from ferrule.codegen.nest import Nest, choose_nest
+from ferrule.codegen.turning import trace_tile
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.ir.elements import Element, Total, walk
 from ferrule.ir.groups import Store
-from ferrule.lang.indexing import Guards, Indexer
 from ferrule.lang.kernel import Value, Variable
 
 SIMPLE_COST = 8  # Instructions per element of the kernel that `Grid.task_elements` has in mind.
@@ -29,13 +30,15 @@ def trace_loops(frame: Frame) -> tuple[Dim, Dim]:
         spot = spot.moved(axis.symbol, position * axis.step)
 
     def body(spots: Sequence[Spot]) -> None:
-        if any(store.per_total for store in group.stores) or nest.reduced:
+        if nest.turned:
+            trace_tile(frame, spots[0], within[-2], within[-1], nest.turned, nest.width)
+        elif any(store.per_total for store in group.stores) or nest.reduced:
             _reduce(frame, nest, spots)
         else:
             frame.store(group.stores, spots)
 
     with frame.guarded():
-        visit(frame.indexer, within, nest.width, [spot], body)
+        visit(frame.indexer, within[:-2] if nest.turned else within, nest.width, [spot], body)
     return dims.product(axis.count for axis in across), dims.product(group.shape) * (group.cost + SIMPLE_COST)
 
 
@@ -56,33 +59,6 @@ def _share_out(nest: Nest, frame: Frame) -> tuple[list[Axis], list[Axis]]:
         within.insert(0, axis)
         room //= length
     return across, within
-
-
-def steps_of(axis: Axis, spot: Spot) -> Dim:
-    """How often the loop of `axis` runs when it starts from `spot`."""
-    return dims.minimum(axis.count, dims.ceildiv(axis.limit - spot.place[axis.symbol], axis.step))
-
-
-def visit(
-    indexer: Indexer, axes: Sequence[Axis], width: int, spots: Sequence[Spot], body: Callable[[Sequence[Spot]], None]
-) -> None:
-    """Loop over `axes` from each of `spots` at once. `body` gets all those spots for each vector in turn."""
-    if not axes:
-        body(spots)
-        return
-    axis, *inner = axes
-    steps = steps_of(axis, spots[0])
-    if axis.in_lanes:
-
-        def vectors(run: Sequence[tuple[Dim, Guards]]) -> None:
-            body([spot.moved(axis.symbol, position, guards) for position, guards in run for spot in spots])
-
-        indexer.sweep(steps, width, vectors)
-    elif axis.count == 1:
-        visit(indexer, inner, width, spots, body)
-    else:
-        with indexer.loop(steps, certain=dims.at_most(1, axis.limit)) as position:
-            visit(indexer, inner, width, [spot.moved(axis.symbol, position * axis.step) for spot in spots], body)
 
 
 def _reduce(frame: Frame, nest: Nest, spots: Sequence[Spot]) -> None:

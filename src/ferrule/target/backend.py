@@ -51,6 +51,8 @@ class Grid:
     """How many vectors a task should have in flight to hide the latency of memory and arithmetic."""
     strided_cost: float
     """What a vector whose elements are not adjacent costs, in adjacent ones."""
+    turns_tiles: bool
+    """Whether it pays to transpose such elements in registers, a tile at a time."""
     narrow_indices: bool
     """Whether 32-bit index arithmetic is faster than 64-bit."""
     spare_bytes: int

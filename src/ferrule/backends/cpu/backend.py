@@ -29,6 +29,7 @@ class CpuCompiler:
             tasks=64,
             vectors=4,
             strided_cost=2 * target.lanes,
+            turns_tiles=True,
             narrow_indices=False,
             spare_bytes=0,
         )

@@ -224,7 +224,7 @@ class _Printer:
             case "store" | "store_strided" | "scatter":
                 return self.store(value)
             case "prefetch":
-                hint = [("i32", "0"), ("i32", "2"), ("i32", "1")]  # For reading, into the second level, data.
+                hint = [("i32", "0"), ("i32", "3"), ("i32", "1")]  # For reading, into the first level, data.
                 return self.call("void", "llvm.prefetch.p0", [("ptr", self.name(operands[0])), *hint])
             case "splat":
                 return self.splat(value.dtype, self.name(operands[0]))

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from ferrule.backends.cpu.contraction import Contraction, choose_tiling
 from ferrule.backends.cpu.targets import Target
+from ferrule.codegen.axes import Axis, merge_axes, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot, place_of
-from ferrule.codegen.loops import steps_of, visit
-from ferrule.codegen.nest import UNROLLED_COST, Axis, merge_axes
+from ferrule.codegen.nest import LINE, UNROLLED_COST
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
@@ -25,6 +25,7 @@ from ferrule.lang.kernel import Pointer, Variable
 from ferrule.lang.math import fma
 
 UNROLL = 4
+PREFETCH = 12
 SHORT = 8  # An innermost loop of at most this many steps is unrolled whole.
 
 
@@ -172,6 +173,8 @@ class _Schedule:
                 b = self.frame.pointers[self.b.tensor]
                 vectors = [indexer.load(b, self._b_offset(depth, column + at), (width - 1 - at,)) for at in lanes_at]
                 along = self._a_offset(no_row, depth) - self._a_offset(no_row, (0,) * len(depth))
+                if PREFETCH and (ahead := self._look_ahead()):
+                    indexer.address(a_rows[-1], along + ahead).prefetch()
                 for pointer, line in zip(a_rows, accumulators, strict=True):
                     scalar = indexer.load(pointer, along)
                     for accumulator, vector in zip(line, vectors, strict=True):
@@ -192,6 +195,12 @@ class _Schedule:
         for line, variables in zip(places, accumulators, strict=True):
             for place, accumulator in zip(line, variables, strict=True):
                 indexer.store(sums, place, accumulator.value)
+
+    def _look_ahead(self) -> Dim:
+        """How far ahead to prefetch `a`, if each term lies in another cache line; else 0."""
+        offset = self._a_offset((0,) * len(self.row_shape), self.depth)
+        stride = dims.coefficient(offset, self.within[-1].symbol) if self.within else 0
+        return stride * PREFETCH if isinstance(stride, int) and stride > 2 * LINE - 8 else 0
 
     def _epilogue(self, sums: Pointer, row: Dim, column: Dim, width: Dim) -> None:
         group = self.frame.group

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import product
 
 from ferrule.backends.cpu.contraction import contract, panel_width
@@ -12,10 +13,22 @@ from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, Weigh
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.value import Value
-from ferrule.ir.views import Broadcast, Overlay, Slice, Transpose, broadcast, full, move_axis, reshape, transpose
-from ferrule.ir.windows import Slide, Slides, Windows, padded
+from ferrule.ir.views import (
+    Broadcast,
+    Overlay,
+    Slice,
+    Transpose,
+    broadcast,
+    full,
+    inverse,
+    move_axis,
+    reshape,
+    transpose,
+)
+from ferrule.ir.windows import Slide, Slides, Windows, fold, padded
 
 ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
+PACKING_ROWS = 100
 NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
 
 
@@ -32,6 +45,8 @@ def legalize(value: Value, target: Target) -> Value | None:
             return _convolution(target, first, second, slides, groups)
         case WeightGradient(slides, groups):
             return _weight_gradient(target, first, second, slides, groups)
+        case ImageGradient(slides, 1) if 2 * dims.bound(value.shape[1]) <= target.lanes:
+            return _narrow_image_gradient(target, first, second, slides)
         case ImageGradient(slides, groups):
             return _image_gradient(target, first, second, slides, groups)
     return None
@@ -68,34 +83,34 @@ def _grouped(x: Value, axis: int, groups: int) -> Value:
     return reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
-def _image_windows(x: Value, slides: Slides, groups: int) -> Value:
-    """(batch, groups, channels, *counts, *sizes), as a view of a padded, channels-last image."""
-    image = move_axis(Place()(move_axis(padded(x, slides), 1, -1)), -1, 1)
-    return Windows(slides)(_grouped(image, 1, groups))
+def _channels_last(x: Value, groups: int) -> Value:
+    """(batch, groups, channels, ...), as a view of memory that holds one channels-last image for each group."""
+    order = (1, 0, *range(3, x.ndim + 1), 2)
+    return transpose(Place()(transpose(_grouped(x, 1, groups), order)), inverse(order))
 
 
-def _convolve(target: Target, x: Value, weights: Value, slides: Slides) -> Value:
-    """The convolution of `x` with `weights`, which are (groups, *sizes, channels, filters)."""
+def _convolve(target: Target, image: Value, weights: Value, slides: Slides) -> Value:
+    """The convolution of a grouped and padded `image` with `weights`, which are (groups, *sizes, channels, filters)."""
     n = len(slides)
-    taps = _image_windows(x, slides, dims.bound(weights.shape[0]))
-    a = transpose(taps, (1, 0, *range(3, 3 + 2 * n), 2))
+    a = transpose(Windows(slides)(image), (1, 0, *range(3, 3 + 2 * n), 2))
     y = contract(target, a, Place(panel_width(target, weights.shape[-1]))(weights), 1, 1 + n)
     y = transpose(y, (1, 0, 2 + n, *range(2, 2 + n)))
     return reshape(y, (y.shape[0], y.shape[1] * y.shape[2], *y.shape[3:]))
 
 
 def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int) -> Value:
-    return _convolve(target, x, transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 2, 1)), slides)
+    weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 2, 1))
+    return _convolve(target, _channels_last(padded(x, slides), groups), weights, slides)
 
 
 def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups: int) -> Value:
     n = len(slides)
-    a = transpose(_image_windows(x, slides, groups), (1, *range(3 + n, 3 + 2 * n), 2, 0, *range(3, 3 + n)))
-    if groups == 1 and dims.bound(dy.shape[1]) * dy.dtype.itemsize <= NEAR:
-        b = Place()(move_axis(dy, 1, -1))
-        b = reshape(b, (1, *b.shape))
-    else:
-        b = _panels(target, transpose(_grouped(dy, 1, groups), (1, 0, *range(3, 3 + n), 2)))
+    taps = Windows(slides)(_channels_last(padded(x, slides), groups))
+    a = transpose(taps, (1, *range(3 + n, 3 + 2 * n), 2, 0, *range(3, 3 + n)))
+    b = transpose(_grouped(dy, 1, groups), (1, 0, *range(3, 3 + n), 2))
+    # Packing `dy` pays only if many rows will use it.
+    few_rows = dims.bound(dims.product(a.shape[1 : n + 2])) < PACKING_ROWS
+    b = Place(None if few_rows else panel_width(target, b.shape[-1]))(b)
     dw = transpose(contract(target, a, b, 1, n + 1), (0, n + 2, n + 1, *range(1, n + 1)))
     return reshape(dw, (dy.shape[1], *dw.shape[2:]))
 
@@ -105,17 +120,43 @@ def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups:
     taps in reverse, and nothing is multiplied by the zeros that spreading `dy` out would bring."""
     shape = (dy.shape[0], w.shape[1] * groups, *(slide.extent for slide in slides))
     weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 1, 2))
+    by_axis = list(map(_phases, slides))
+    if not all(by_axis):
+        return full(shape, 0, dy.dtype)
+    common = tuple(_enclosing([reverse for _, _, reverse in phases]) for phases in by_axis)
+    source = _channels_last(padded(dy, common), groups)
     dx = full(shape, 0, dy.dtype)
-    for phases in product(*map(_phases, slides)):
+    for phases in product(*by_axis):
         starts, taps, reverse = zip(*phases, strict=True)
+        skipped = (whole.before - own.before for whole, own in zip(common, reverse, strict=True))
+        image = Slice((0, 0, 0, *skipped), (1,) * source.ndim, (*source.shape[:3], *(s.padded for s in reverse)))(
+            source
+        )
         chosen = Slice(
             (0, *(tap[0] for tap in taps), 0, 0),
             (1, *(tap.step for tap in taps), 1, 1),
             (groups, *map(len, taps), *weights.shape[-2:]),
         )(weights)
-        part = _convolve(target, dy, chosen, reverse)
+        part = _convolve(target, image, chosen, reverse)
         dx = Overlay((0, 0, *starts), (1, 1, *(slide.stride for slide in slides)))(dx, part)
     return dx
+
+
+def _enclosing(slides: Sequence[Slide]) -> Slide:
+    """A slide whose padding includes that of each of `slides`, so that they can share one padded copy."""
+    before = reduce(dims.maximum, (slide.before for slide in slides))
+    length = reduce(dims.maximum, (slide.padded + before - slide.before for slide in slides))
+    return Slide(1, 1, 1, before, slides[0].extent, length)
+
+
+def _narrow_image_gradient(target: Target, dy: Value, w: Value, slides: Slides) -> Value:
+    """Too few channels to fill a vector. So the taps join them as columns, and are summed into place afterwards."""
+    n = len(slides)
+    weights = reshape(move_axis(w, 1, -1), (w.shape[0], dims.product(w.shape[1:])))
+    terms = contract(
+        target, Place()(move_axis(dy, 1, -1)), Place(panel_width(target, weights.shape[1]))(weights), 0, 1 + n
+    )
+    return fold(move_axis(reshape(terms, (*terms.shape[:-1], *w.shape[2:], w.shape[1])), -1, 1), slides)
 
 
 def _phases(slide: Slide) -> Sequence[tuple[Dim, range, Slide]]:

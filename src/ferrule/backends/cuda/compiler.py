@@ -25,6 +25,7 @@ class CudaCompiler:
         tasks=4096,
         vectors=4,
         strided_cost=LANES,
+        turns_tiles=False,
         narrow_indices=True,
         spare_bytes=96 * MEBIBYTE,
     )

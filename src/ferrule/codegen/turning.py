@@ -1,0 +1,56 @@
+"""Element-wise work on a tile, some of whose operands lie in memory the other way round."""
+
+from collections.abc import Sequence
+
+from ferrule.codegen.axes import Axis, steps_of, visit
+from ferrule.codegen.frame import Frame, Spot
+from ferrule.core import dims
+from ferrule.core.dims import Dim
+from ferrule.core.dtypes import DataType
+from ferrule.ir.elements import Read
+from ferrule.lang.indexing import Guards
+from ferrule.lang.kernel import Value
+
+
+def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Sequence[Read], width: int) -> None:
+    """Transpose the `turned` reads into scratch, and then run the group with its lanes `across`."""
+    k, indexer = frame.kernel, frame.indexer
+    height, pitch = (dims.ceildiv(axis.count, k.lanes) * k.lanes for axis in (down, across))
+    tiles = {read: k.scratch(read.dtype, dims.bound(height * pitch)) for read in turned}
+    columns = steps_of(across, corner)
+
+    def fill(run: Sequence[tuple[Dim, Guards]]) -> None:
+        ((rows, guards),) = run
+        with indexer.loop(dims.ceildiv(columns, k.lanes), certain=True) as block:
+            # Columns beyond the last repeat it.
+            places = [dims.minimum(block * k.lanes + lane, columns - 1) for lane in range(k.lanes)]
+            spots = [corner.moved(down.symbol, rows, guards).moved(across.symbol, place) for place in places]
+            for read, tile in tiles.items():
+                vectors = _transposed([frame.evaluate([read], spot)[0].splat() for spot in spots])
+                for row, vector in enumerate(vectors):
+                    first = (rows - indexer.lane.dim + row) * pitch + block * k.lanes
+                    indexer.store(tile, first + indexer.lane.dim, vector)
+
+    def compute(spots: Sequence[Spot]) -> None:
+        def fetched(spot: Spot) -> Spot:
+            row, column = (spot.place[axis.symbol] - corner.place[axis.symbol] for axis in (down, across))
+            return spot.knowing({read: indexer.load(tile, row * pitch + column) for read, tile in tiles.items()})
+
+        frame.store(frame.group.stores, list(map(fetched, spots)))
+
+    with indexer.when(columns - 1):
+        indexer.sweep(steps_of(down, corner), 1, fill)
+        visit(indexer, [down, across], width, [corner], compute)
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Each round swaps one bit of a lane's number with that bit of its vector's."""
+    k = vectors[0].kernel
+    distance = 1
+    while distance < k.lanes:
+        odd = (k.lane(DataType.INT32) & distance).differs(0)
+        partners = [vectors[number ^ distance].exchange(distance) for number in range(k.lanes)]
+        pairs = enumerate(zip(vectors, partners, strict=True))
+        vectors = [odd.select(own, other) if n & distance else odd.select(other, own) for n, (own, other) in pairs]
+        distance *= 2
+    return vectors
