@@ -65,19 +65,11 @@ PRODUCTS = [
     Case("linear", FullyConnected(512), None, [normal(Named("batch", 128), 784)]),
     Case("convolution", Convolution(64, 3, padding=1), None, [normal(Named("batch", 32), 64, 14, 14)]),
 ]
-WITHOUT_FMA = "without a fused multiply-add, twelve sums and their products need more than 16 registers"
-KNOWN_SPILLS = {
-    ("x86-64", "linear"): WITHOUT_FMA,
-    ("x86-64", "convolution"): WITHOUT_FMA,
-    ("neon", "convolution"): "an unrolled tile of 24 sums leaves LLVM too few of the 32 registers",
-}
 
 
 @every_target
 @pytest.mark.parametrize("case", PRODUCTS, ids=str)
-def test_the_inner_loop_of_a_product_leaves_the_stack_alone(case, name, empty_cache, request):
-    if reason := KNOWN_SPILLS.get((name, case.name)):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_the_inner_loop_of_a_product_leaves_the_stack_alone(case, name, empty_cache):
     compiler = Recording(TARGETS[name])
     compile_function(*lowered(case), compiler, Settings.read())
     assert len(compiler.products) == 3  # The result and its two gradients.

@@ -28,6 +28,7 @@ CASES = [
     product("large", normal(Named("m", 517), 259), normal(521, 259), lambda a, b: a @ b.T),
     product("large-batched", normal(Named("b", 3), 83, 67), normal(Named("b", 3), 67, 71)),
     product("large-float64", normal(2, 83, 97, dtype="float64"), normal(2, 97, 71, dtype="float64")),
+    *(product(f"short-tiles-{rows}", normal(Named("m", rows), 515), normal(515, 521)) for rows in (9, 14, 16)),
     product("named", normal(Named("m", 5), Named("k", 11)), normal(Named("k", 11), Named("n", 19))),
     product("named-parts", normal(3, Named("k", 2100)), normal(Named("k", 2100), 5)),
     product("named-batch", normal(Named("b", 3), Named("t", 6), 5), normal(Named("b", 3), 5, Named("t", 6))),

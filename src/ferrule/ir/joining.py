@@ -91,10 +91,10 @@ def mirror(x: Value, axis: int, before: Dim, after: Dim, *, repeat_edge: bool) -
     extent, skipped = x.shape[axis], 0 if repeat_edge else 1
 
     def reflection(start: Dim, length: Dim) -> list[Value]:
-        # Read backwards, these few elements would cost every vector of the result, or of the gradient, a gather.
-        return (
-            [Keep()(section(Keep()(section(x, axis, start, length)), axis, length - 1, length, -1))] if length else []
-        )
+        # Read backwards in place, these would cost every vector of the result, or of the gradient, a gather.
+        if isinstance(length, int) and 2 * length < MOST_JOINED:
+            return [section(x, axis, start + step, 1) for step in reversed(range(length))]
+        return [Keep()(section(Keep()(section(x, axis, start, length)), axis, length - 1, length, -1))]
 
     if widest := dims.maximum(before, after):
         message = (

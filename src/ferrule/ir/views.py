@@ -180,12 +180,15 @@ class Overlay(Inline):
 
     def element(self, y: Value, index: Shape, read: Reader) -> Element:
         background, x = y.operands
-        source, conditions = [], []
+        source: list[Dim] = []
+        conditions: list[Dim] = []
+        single: list[Dim] = []  # Along an axis of length 1 the element is always there to read, for all lanes alike.
         for at, start, step, extent in zip(index, self.starts, self.steps, x.shape, strict=True):
             distance = at - start if step > 0 else start - at
-            source.append(distance // abs(step))
-            conditions += [distance, extent - 1 - source[-1], -(distance % abs(step))]
-        return choose(conditions, read, x, tuple(source), read(background, index))
+            source.append(0 if extent == 1 else distance // abs(step))
+            within = [distance, extent - 1 - distance // abs(step), -(distance % abs(step))]
+            (single if extent == 1 else conditions).extend(within)
+        return choose(conditions, read, x, tuple(source), read(background, index), single)
 
     def reference(self, background: HostArray, x: HostArray) -> HostArray:
         places = _places(self.starts, self.steps, x.shape)
@@ -220,12 +223,14 @@ class Strided(View):
         return np.asarray(x[offsets.astype(int) + dims.evaluate(self.offset, {})])
 
 
-def choose(conditions: Sequence[Dim], read: Reader, x: Value, index: Shape, outside: Element) -> Element:
-    """The element of `x` at `index` where `conditions` hold, else `outside`."""
-    guards: Guards | None = undecided(conditions)
+def choose(
+    conditions: Sequence[Dim], read: Reader, x: Value, index: Shape, outside: Element, others: Sequence[Dim] = ()
+) -> Element:
+    """The element of `x` at `index` where `conditions`, which keep that in range, and `others` hold; else `outside`."""
+    guards: Guards | None = undecided([*conditions, *others])
     if guards is None:
         return outside
-    return Choose(x.dtype, guards, read(x, index, guards), outside) if guards else read(x, index)
+    return Choose(x.dtype, guards, read(x, index, undecided(conditions) or ()), outside) if guards else read(x, index)
 
 
 def _places(starts: Shape, steps: Sequence[int], shape: Shape) -> list[HostArray]:

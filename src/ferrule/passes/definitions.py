@@ -16,6 +16,8 @@ from ferrule.passes.formulas import Access, Writer, accesses_of, domain_of
 from ferrule.passes.placement import Placement
 from ferrule.passes.specialize import depends_on_sizes
 
+TURNED = 2**16  # Elements from which a transposition is worth a kernel of its own.
+
 
 @dataclass(frozen=True, eq=False)
 class Definition:
@@ -28,6 +30,8 @@ class Definition:
     accesses: tuple[Access, ...]
     operands: tuple[Read, ...]
     invariant: bool
+    transposes: bool
+    """Whether it is large, and its fastest axis is another than that of the largest tensor that it reads."""
 
     @property
     def sources(self) -> list[Value]:
@@ -55,12 +59,14 @@ def define(function: Function, own: set[Value], placement: Placement, *, prepare
         accesses = sorted(accesses_of(value, index, own), key=_importance, reverse=True)
         order = slowest_first(read_from(placement, accesses[0]).offset if accesses else 0, index)
         placement.layouts.setdefault(value, Layout(order))
+        fastest = [axes[-1:] for axes in (order, placement.layouts[value].order)]
+        turned = bool(accesses) and fastest[0] != fastest[1] and dims.bound(value.size) > TURNED
         operands = [
             _plain_read(value, reader.use(Access(operand, index_symbols(operand.shape), ())))
             for operand in value.operands
             if isinstance(value.op, Scheduled)
         ]
-        definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed))
+        definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed, turned))
     return _needed(definitions, placement.homes)
 
 

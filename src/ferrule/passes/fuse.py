@@ -34,6 +34,7 @@ class Cluster:
         scheduled = first.value if isinstance(first.value.op, Scheduled) else None
         self.group = Group(domain_of(first.value), scheduled=scheduled, operands=first.operands)
         self.invariant = first.invariant
+        self._transposes = first.transposes
         self.members: dict[Value, Store] = {}
         self.visited: dict[Value, Shape] = {}
         """Tensors in memory that the loops pass over exactly once, and at which index."""
@@ -51,6 +52,8 @@ class Cluster:
             return False
         if definition.invariant != self.invariant or len(self.members) >= MOST_MEMBERS:
             return False
+        if not scheduled and definition.transposes != self._transposes:
+            return False  # No one order of loops would suit both.
         for index, per_total in self._alignments(definition):
             if self._fits(definition.value, index, per_total):
                 return self._add(definition.value, index, per_total)

@@ -13,6 +13,7 @@ from ferrule.ir.views import reshape
 
 TASKS = 32  # Tasks that a large product is divided into, at least.
 TASK_WORK = 2**17  # Multiply-adds that make a task worth starting.
+FEW_ROWS = 256  # Up to this many, a ragged last tile is a noticeable share of the work.
 MOST_ROWS = 8  # Each row of a tile takes a general register for its pointer.
 
 
@@ -54,6 +55,17 @@ class Tiling:
     columns: int
     tiles: int
     panels: int
+    short: bool
+    """Whether a block ends in tiles of four rows. That avoids the waste of a ragged tile, but doubles the code."""
+
+    def cover(self, rows: Dim) -> list[tuple[int, Dim]]:
+        """The heights of the tiles that cover a block of `rows`, and how many there are of each."""
+        if not self.short:
+            return [(self.rows, dims.ceildiv(rows, self.rows))]
+        pairs = dims.ceildiv(rows, 2)
+        short = dims.minimum(-pairs % 3, dims.ceildiv(pairs, 2))
+        tiles = [(6, dims.maximum(pairs - 2 * short, 0) // 3), (4, short)]
+        return [(height, count) for height, count in tiles if count != 0]
 
 
 def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: int) -> Tiling:
@@ -65,7 +77,8 @@ def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: in
         # Two multiply-adds start in a cycle and take four; a smaller tile also loads more for its work.
         return math.ceil(rows / height) * (max(height * vectors / 2, 4) + (height + vectors) / 16)
 
-    height = min(range(most, 0, -1), key=cycles)
+    short = most == 6 and 6 < rows <= FEW_ROWS and rows * dims.bound(columns) * depth >= TASKS * TASK_WORK
+    height = most if short else min(range(most, 0, -1), key=cycles)
     all_tiles, all_panels = math.ceil(rows / height), math.ceil(dims.bound(columns) / width)
     # A task's block of `a` takes a quarter of the second-level cache, and its sums an eighth.
     tiles = min(all_tiles, max(1, target.cache_bytes // (16 * target.depth_block * height)))
@@ -77,7 +90,7 @@ def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: in
             panels //= 2
         else:
             tiles = math.ceil(tiles / 2)
-    return Tiling(height, width, _even(all_tiles, tiles), _even(all_panels, panels))
+    return Tiling(height, width, _even(all_tiles, tiles), _even(all_panels, panels), short)
 
 
 def _even(count: int, most: int) -> int:

@@ -19,14 +19,12 @@ from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Read
-from ferrule.ir.groups import index_symbols
+from ferrule.ir.groups import Store, index_symbols
 from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Pointer, Variable
 from ferrule.lang.math import fma
 
-UNROLL = 4
-PREFETCH = 12
-SHORT = 8  # An innermost loop of at most this many steps is unrolled whole.
+LEAST_PREFETCHED = 2048  # Fewer elements than this are likely to be in cache.
 
 
 def trace_contraction(frame: Frame, target: Target) -> tuple[Dim, Dim]:
@@ -42,7 +40,7 @@ class _Schedule:
         self.frame, self.k, self.indexer = frame, frame.kernel, frame.indexer
         result = frame.group.scheduled
         assert result is not None and isinstance(result.op, Contraction)
-        self.result, self.op = result, result.op
+        self.result, self.op, self.unroll = result, result.op, target.unroll
         self.a, self.b = frame.group.operands
         a_shape, first_row = result.operands[0].shape, self.op.batch_axes
         self.row_shape = a_shape[first_row : first_row + self.op.row_axes]
@@ -99,7 +97,7 @@ class _Schedule:
         for number in reversed(range(len(axes))):
             length = max(dims.bound(axes[number].count), 1)
             if length > room:
-                unit = UNROLL if number == len(axes) - 1 else 1
+                unit = self.unroll if number == len(axes) - 1 else 1
                 outer, inner = axes[number].split(math.ceil(length / math.ceil(length / room) / unit) * unit)
                 return [*axes[:number], outer], [inner, *axes[number + 1 :]]
             room //= length
@@ -146,26 +144,30 @@ class _Schedule:
         continues, is_last, has_terms = guards
         tiling, indexer = self.tiling, self.indexer
         sums = indexer.address(self.sums, slot * self.block_rows * tiling.columns if self.blocks else 0)
-        with indexer.loop(dims.ceildiv(self.row_count, tiling.rows), certain=True) as tile:
-            self._tile(start, sums, tile * tiling.rows, panel * tiling.columns, width, continues, has_terms)
+        row: Dim = 0
+        for height, count in tiling.cover(self.row_count):
+            with indexer.loop(count) as tile:
+                first = row + tile * height
+                self._prefetch_b(start, panel, first, height)
+                with indexer.when(is_last):
+                    self._prefetch_epilogue(panel, first, height)
+                self._tile(start, sums, first, height, panel * tiling.columns, width, continues, has_terms)
+            row += count * height
         with indexer.when(is_last), indexer.loop(self.row_count, certain=True) as row:
             self._epilogue(sums, row, panel * tiling.columns, width)
 
     def _tile(
-        self, start: Spot, sums: Pointer, row: Dim, column: Dim, width: Dim, continues: Dim, has_terms: Dim
+        self, start: Spot, sums: Pointer, row: Dim, height: int, column: Dim, width: Dim, continues: Dim, has_terms: Dim
     ) -> None:
         indexer, lanes, no_row = self.indexer, self.k.lanes, (0,) * len(self.row_shape)
         lanes_at = [first + indexer.lane.dim for first in range(0, dims.bound(width), lanes)]
-        places = [[(row + r) * self.tiling.columns + at for at in lanes_at] for r in range(self.tiling.rows)]
+        places = [[(row + r) * self.tiling.columns + at for at in lanes_at] for r in range(height)]
         zero = self.k.constant(0, self.result.dtype, vector=True)
         accumulators = [
             [Variable(indexer.load(sums, place, (continues,)) if self.blocks else zero) for place in line]
             for line in places
         ]
-        a_rows = [
-            self.frame.pointers[self.a.tensor] + indexer.load(self.row_offsets, row + r)
-            for r in range(self.tiling.rows)
-        ]
+        a_rows = [self.frame.pointers[self.a.tensor] + indexer.load(self.row_offsets, row + r) for r in range(height)]
 
         def multiply(spots: Sequence[Spot]) -> None:
             for spot in spots:
@@ -173,8 +175,6 @@ class _Schedule:
                 b = self.frame.pointers[self.b.tensor]
                 vectors = [indexer.load(b, self._b_offset(depth, column + at), (width - 1 - at,)) for at in lanes_at]
                 along = self._a_offset(no_row, depth) - self._a_offset(no_row, (0,) * len(depth))
-                if PREFETCH and (ahead := self._look_ahead()):
-                    indexer.address(a_rows[-1], along + ahead).prefetch()
                 for pointer, line in zip(a_rows, accumulators, strict=True):
                     scalar = indexer.load(pointer, along)
                     for accumulator, vector in zip(line, vectors, strict=True):
@@ -184,7 +184,7 @@ class _Schedule:
             (spot,), axis = spots, self.within[-1]
             steps = steps_of(axis, spot)
             done: Dim = 0
-            for unroll in [steps] if isinstance(steps, int) and steps <= SHORT else [UNROLL, 1]:
+            for unroll in [steps] if isinstance(steps, int) and steps <= 2 * self.unroll else [self.unroll, 1]:
                 if (runs := (steps - done) // unroll) != 0:
                     with indexer.loop(runs) as run:
                         multiply([spot.moved(axis.symbol, done + run * unroll + step) for step in range(unroll)])
@@ -196,15 +196,44 @@ class _Schedule:
             for place, accumulator in zip(line, variables, strict=True):
                 indexer.store(sums, place, accumulator.value)
 
-    def _look_ahead(self) -> Dim:
-        """How far ahead to prefetch `a`, if each term lies in another cache line; else 0."""
-        offset = self._a_offset((0,) * len(self.row_shape), self.depth)
-        stride = dims.coefficient(offset, self.within[-1].symbol) if self.within else 0
-        return stride * PREFETCH if isinstance(stride, int) and stride > 2 * LINE - 8 else 0
+    def _prefetch_b(self, start: Spot, panel: Dim, row: Dim, height: int) -> None:
+        """Each row of a task fetches its share of the block of `b` that comes next."""
+        columns, indexer = self.tiling.columns, self.indexer
+        size = dims.bound(dims.product(axis.count for axis in self.within)) * columns
+        if size < LEAST_PREFETCHED:
+            return
+        depth, share = tuple(map(start.locate, self.depth)), math.ceil(size / LINE / self.block_rows)
+        several = self.tiling.panels > 1
+        following = self._b_offset(depth, (panel + several) * columns) + (0 if several else size)
+        with indexer.loop(share * height) as line:
+            indexer.address(self.frame.pointers[self.b.tensor], following + (row * share + line) * LINE).prefetch()
+
+    def _prefetch_epilogue(self, panel: Dim, row: Dim, height: int) -> None:
+        """Fetch what the epilogue will touch for this tile, such as an optimizer's slots, while the tile is summed."""
+        group, indexer = self.frame.group, self.indexer
+        uses: list[Read | Store] = [*group.reads, *group.stores]
+        own = {symbol for dim in (*group.index, *group.shape) for symbol in dims.symbols_of(dim)}
+        large = {
+            (self.frame.pointers[use.tensor], use.offset): None
+            for use in uses
+            if use.tensor.size == self.result.size and dims.symbols_of(use.offset) <= own
+        }
+        if dims.bound(self.result.size) < LEAST_PREFETCHED:
+            return
+        with indexer.loop(height) as step:
+            outer = self._outer_index(row + step)
+            for column in range(0, self.tiling.columns, LINE):
+                place = place_of(group.shape, (*outer, panel * self.tiling.columns + column))
+                for pointer, offset in large:
+                    indexer.address(pointer, dims.substitute(offset, place)).prefetch()
+
+    def _outer_index(self, row: Dim) -> Shape:
+        """The result's index, but for its column, in the task's `row`."""
+        return self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape)
 
     def _epilogue(self, sums: Pointer, row: Dim, column: Dim, width: Dim) -> None:
         group = self.frame.group
-        outer = (self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape))
+        outer = self._outer_index(row)
 
         def vectors(run: Sequence[tuple[Dim, Guards]]) -> None:
             spots = [

@@ -6,12 +6,13 @@ from functools import reduce
 from itertools import product
 
 from ferrule.backends.cpu.contraction import contract, panel_width
+from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.layout import Place
-from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.matmul import MatMul, matmul, swap
 from ferrule.ir.value import Value
 from ferrule.ir.views import (
     Broadcast,
@@ -28,7 +29,7 @@ from ferrule.ir.views import (
 from ferrule.ir.windows import Slide, Slides, Windows, fold, padded
 
 ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
-PACKING_ROWS = 100
+PACKING_ROWS = 100  # Rows of a product from which it pays to pack its right operand.
 NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
 
 
@@ -46,7 +47,7 @@ def legalize(value: Value, target: Target) -> Value | None:
         case WeightGradient(slides, groups):
             return _weight_gradient(target, first, second, slides, groups)
         case ImageGradient(slides, 1) if 2 * dims.bound(value.shape[1]) <= target.lanes:
-            return _narrow_image_gradient(target, first, second, slides)
+            return _narrow_image_gradient(first, second, slides)
         case ImageGradient(slides, groups):
             return _image_gradient(target, first, second, slides, groups)
     return None
@@ -83,10 +84,10 @@ def _grouped(x: Value, axis: int, groups: int) -> Value:
     return reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
-def _channels_last(x: Value, groups: int) -> Value:
+def _channels_last(x: Value, groups: int, tile: int | None = None) -> Value:
     """(batch, groups, channels, ...), as a view of memory that holds one channels-last image for each group."""
     order = (1, 0, *range(3, x.ndim + 1), 2)
-    return transpose(Place()(transpose(_grouped(x, 1, groups), order)), inverse(order))
+    return transpose(Place(tile)(transpose(_grouped(x, 1, groups), order)), inverse(order))
 
 
 def _convolve(target: Target, image: Value, weights: Value, slides: Slides) -> Value:
@@ -105,7 +106,9 @@ def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int
 
 def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups: int) -> Value:
     n = len(slides)
-    taps = Windows(slides)(_channels_last(padded(x, slides), groups))
+    # Here successive terms are successive pixels, so wide ones are cut into panels.
+    far = dims.bound(x.shape[1] // groups) * x.dtype.itemsize >= 2 * CACHE_LINE
+    taps = Windows(slides)(_channels_last(padded(x, slides), groups, CACHE_LINE // x.dtype.itemsize if far else None))
     a = transpose(taps, (1, *range(3 + n, 3 + 2 * n), 2, 0, *range(3, 3 + n)))
     b = transpose(_grouped(dy, 1, groups), (1, 0, *range(3, 3 + n), 2))
     # Packing `dy` pays only if many rows will use it.
@@ -139,7 +142,8 @@ def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups:
         )(weights)
         part = _convolve(target, image, chosen, reverse)
         dx = Overlay((0, 0, *starts), (1, 1, *(slide.stride for slide in slides)))(dx, part)
-    return dx
+    # The phases interleave cheaply only as whole pixels.
+    return dx if all(s.stride == 1 for s in slides) else move_axis(Place()(move_axis(dx, 1, -1)), -1, 1)
 
 
 def _enclosing(slides: Sequence[Slide]) -> Slide:
@@ -149,14 +153,14 @@ def _enclosing(slides: Sequence[Slide]) -> Slide:
     return Slide(1, 1, 1, before, slides[0].extent, length)
 
 
-def _narrow_image_gradient(target: Target, dy: Value, w: Value, slides: Slides) -> Value:
-    """Too few channels to fill a vector. So the taps join them as columns, and are summed into place afterwards."""
-    n = len(slides)
-    weights = reshape(move_axis(w, 1, -1), (w.shape[0], dims.product(w.shape[1:])))
-    terms = contract(
-        target, Place()(move_axis(dy, 1, -1)), Place(panel_width(target, weights.shape[1]))(weights), 0, 1 + n
+def _narrow_image_gradient(dy: Value, w: Value, slides: Slides) -> Value:
+    """Too few channels to fill a vector. So each tap's share is an image of its own, and they are summed into place."""
+    n, filters = len(slides), w.shape[0]
+    shares = matmul(
+        swap(reshape(w, (filters, dims.product(w.shape[1:])))), reshape(dy, (*dy.shape[:2], dims.product(dy.shape[2:])))
     )
-    return fold(move_axis(reshape(terms, (*terms.shape[:-1], *w.shape[2:], w.shape[1])), -1, 1), slides)
+    taps_first = reshape(shares, (dy.shape[0], *w.shape[1:], *dy.shape[2:]))
+    return fold(transpose(taps_first, (0, 1, *range(2 + n, 2 + 2 * n), *range(2, 2 + n))), slides)
 
 
 def _phases(slide: Slide) -> Sequence[tuple[Dim, range, Slide]]:

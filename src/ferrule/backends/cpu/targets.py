@@ -18,10 +18,11 @@ class Target:
     """The core whose timings LLVM schedules for. With its generic x86 model, it spills a tile's accumulators."""
     lanes: int
     """float32 elements in a vector register."""
-    registers: int
     tile_vectors: int
     """Vectors across the register tile of a matrix product."""
     tile_rows: int
+    unroll: int
+    """Terms in one pass of a tile's innermost loop. With too many, LLVM loads ahead and runs out of registers."""
     depth_block: int
     """Terms of a product that are summed at a time, so that a panel of them stays in the first-level cache."""
     cache_bytes: int
@@ -39,15 +40,15 @@ TARGETS = {
             _AVX512,
             "skylake-avx512",
             16,
-            32,
             4,
             6,
+            4,
             128,
             2**20,
         ),
-        Target("avx2", "x86_64", _AVX2, "haswell", 8, 16, 2, 6, 256, 2**19),
-        Target("x86-64", "x86_64", (), "nehalem", 4, 16, 2, 6, 256, 2**18),
-        Target("neon", "aarch64", (), "generic", 4, 32, 4, 6, 256, 2**19),
+        Target("avx2", "x86_64", _AVX2, "znver3", 8, 2, 6, 4, 256, 2**19),
+        Target("x86-64", "x86_64", (), "nehalem", 4, 2, 5, 1, 256, 2**18),
+        Target("neon", "aarch64", (), "generic", 4, 4, 6, 1, 256, 2**19),
     )
 }
 
