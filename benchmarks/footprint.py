@@ -1,10 +1,13 @@
 """What a fresh process costs: the time to its first step, and its memory."""
 
+import compileall
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import ferrule
 from benchmarks import report
 from benchmarks.sides import ALLOCATORS
 from benchmarks.timing import Machine
@@ -34,6 +37,8 @@ def torch_start_seconds() -> float:
 
 
 def print_start(name: str, workload: Workload, machine: Machine, rounds: int = 3) -> None:
+    # Installing PyTorch has compiled its Python files. A checkout's may not be yet.
+    compileall.compile_dir(Path(ferrule.__file__).parent, quiet=1)
     empty, warm, theirs = [], [], []
     for _ in range(rounds):
         with TemporaryDirectory() as cache:

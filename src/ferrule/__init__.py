@@ -67,6 +67,7 @@ from ferrule.graph.optimizer import Optimizer
 from ferrule.graph.padding import pad
 from ferrule.graph.parameters import Parameter, Parameters
 from ferrule.graph.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
+from ferrule.graph.running import cumprod, cumsum, prod
 from ferrule.graph.shaping import (
     broadcast_to,
     expand_dims,
@@ -136,6 +137,8 @@ __all__ = [
     "concatenate",
     "cos",
     "cosh",
+    "cumprod",
+    "cumsum",
     "einsum",
     "erf",
     "exp",
@@ -169,6 +172,7 @@ __all__ = [
     "optimizers",
     "pad",
     "power",
+    "prod",
     "repeat",
     "reshape",
     "roll",

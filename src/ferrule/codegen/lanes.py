@@ -45,7 +45,7 @@ class LaneChoice:
         return max((option for option in options if option[1]), key=lambda option: len(option[1]), default=None)
 
     def _phased(self) -> Iterator[Axis]:
-        """Where an offset divides an axis by s, as a stride's gradient does, every s-th position reads adjacent data."""
+        """Where an offset divides an axis by s, as a stride's gradient does, every s-th position is adjacent."""
         atoms = {atom for read in self._reads for product in dims.terms_of(read.offset) for atom in product}
         for axis in () if self._reduced else self._kept:
             divisors = {

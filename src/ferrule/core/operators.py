@@ -44,6 +44,9 @@ class Operators:
     __lt__, __gt__ = _forward("less"), _reflected("less")
     __le__, __ge__ = _forward("less_equal"), _reflected("less_equal")
 
+    def __pos__(self) -> Self:
+        return self
+
     def __neg__(self) -> Self:
         return self._operate("negative", self)
 
