@@ -47,7 +47,7 @@ def _source(lanes: int, chains: int) -> str:
 def measure_peak(threads: int) -> float:
     """The best of several trials on all `threads` at once, with the widest vectors that the CPU has."""
     target = host_targets()[0]
-    chains = target.registers - 2
+    chains = target.tile_rows * target.tile_vectors  # As many as a product keeps in registers.
     engine = jit.Engine([jit.compile_object(_source(target.lanes, chains), target)], target)
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.address("spin"))  # A call releases the GIL.
 

@@ -63,6 +63,12 @@ def conversions(x):
 
 
 CASES = [
+    Case(
+        "narrowing-with-a-tail-of-one",
+        lambda x: [x.astype(dtype) for dtype in ("int8", "int16", "int32")] + [x > 3],
+        lambda x: [x.to(dtype) for dtype in (torch.int8, torch.int16, torch.int32)] + [x > 3],
+        [integers(17, high=99)],
+    ),
     # NVIDIA's assembler can shift first and negate afterwards.
     Case("shift-of-negation", *[lambda x: (-x >> 1) + 2] * 2, [integers(37, high=99, dtype="int32")]),
     *(

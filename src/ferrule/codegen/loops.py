@@ -5,7 +5,7 @@ One task owns all the terms of a total, so the number of threads cannot change t
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ferrule.codegen.axes import Axis, visit
 from ferrule.codegen.frame import Frame, Spot
@@ -13,9 +13,9 @@ from ferrule.codegen.nest import Nest, choose_nest
 from ferrule.codegen.turning import trace_tile
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.ir.elements import Element, Total, walk
+from ferrule.ir.elements import Element, Total, cost_of, walk
 from ferrule.ir.groups import Store
-from ferrule.lang.kernel import Value, Variable
+from ferrule.lang.kernel import Pointer, Value, Variable
 
 SIMPLE_COST = 8  # Instructions per element of the kernel that `Grid.task_elements` has in mind.
 
@@ -71,16 +71,46 @@ def _reduce(frame: Frame, nest: Nest, spots: Sequence[Spot]) -> None:
         if isinstance(element, Total):
             totals[level[element]].append(element)
             level[element] += 1
+    remembered: dict[Element, Pointer] = {}
     for stage in range(max(level.values()) + 1):
         due = [store for store in stores if not store.per_total and level[store.element] == stage]
         if totals[stage] or due:
-            spots = _one_pass(frame, nest, spots, totals[stage], due)
+            later = {
+                part
+                for element in level
+                if level[element] > stage and not isinstance(element, Total)
+                for part in element.parts
+            }
+            fresh = _worth_remembering(frame, nest, [total.term for total in totals[stage] if total.term in later])
+            spots = _one_pass(frame, nest, spots, totals[stage], due, remembered, fresh)
+            remembered = remembered | fresh
     frame.store([store for store in stores if store.per_total], spots)
 
 
-def _one_pass(frame: Frame, nest: Nest, spots: Sequence[Spot], totals: list[Total], stores: list[Store]) -> list[Spot]:
-    """Write `stores` and sum up `totals`. Returns `spots`, knowing the totals."""
-    k = frame.kernel
+def _worth_remembering(frame: Frame, nest: Nest, terms: Sequence[Element]) -> dict[Element, Pointer]:
+    """Scratch for those `terms` that a later pass would be slower to compute again than to read."""
+    axis, lanes = nest.reduced[0] if len(nest.reduced) == 1 else None, frame.grid.lanes
+    if axis is None or not axis.in_lanes or axis.is_block or dims.bound(axis.count) > frame.grid.task_elements:
+        return {}
+    room = math.ceil(dims.bound(axis.count) / lanes) * lanes
+    costly = (term for term in terms if term.dtype.is_float and cost_of([term]) > 2 * SIMPLE_COST)
+    return {term: frame.kernel.scratch(term.dtype, room) for term in costly}
+
+
+def _one_pass(
+    frame: Frame,
+    nest: Nest,
+    spots: Sequence[Spot],
+    totals: list[Total],
+    stores: list[Store],
+    remembered: Mapping[Element, Pointer],
+    fresh: Mapping[Element, Pointer],
+) -> list[Spot]:
+    """Write `stores` and sum up `totals`. Returns `spots`, knowing the totals.
+
+    Terms in `remembered` are read from their scratch, and those in `fresh` are written to theirs.
+    """
+    k, indexer = frame.kernel, frame.indexer
     terms_in_lanes = any(axis.in_lanes for axis in nest.reduced)
     vector = terms_in_lanes or any(axis.in_lanes for axis in nest.kept)
     # With terms in lanes, each vector of a run has its own accumulator, so that their additions overlap.
@@ -89,12 +119,18 @@ def _one_pass(frame: Frame, nest: Nest, spots: Sequence[Spot], totals: list[Tota
         for _ in range(nest.width if terms_in_lanes else len(spots))
     ]
 
+    def recalling(spot: Spot) -> Spot:
+        return spot.knowing({x: indexer.load(at, spot.place[nest.reduced[0].symbol]) for x, at in remembered.items()})
+
     def step(places: Sequence[Spot]) -> None:
         elements = [*(store.element for store in stores), *(total.term for total in totals)]
-        rows = [frame.evaluate(elements, place) for place in places]
+        rows = [frame.evaluate([*elements, *fresh], recalling(place)) for place in places]
+        for place, row in zip(places, rows, strict=True):
+            for pointer, term in zip(fresh.values(), row[len(elements) :], strict=True):
+                indexer.store(pointer, place.place[nest.reduced[0].symbol], term)
         for place, row, variables in zip(places, rows, accumulators, strict=False):
             valid = frame.indexer.mask(place.guards) if terms_in_lanes else None
-            for total, term, variable in zip(totals, row[len(stores) :], variables, strict=True):
+            for total, term, variable in zip(totals, row[len(stores) : len(elements)], variables, strict=True):
                 variable.value = total.combine(
                     variable.value, term if valid is None else valid.select(term, total.identity)
                 )

@@ -149,8 +149,8 @@ class Pointer:
         self._write("scatter", (value, offsets), mask)
 
     def prefetch(self) -> None:
-        """Hint that this address will be read soon. It need not be valid."""
-        self.address.kernel.effect("prefetch", (self.address,), self.dtype, False)
+        """Hint that this address will be read soon, and written too unless it is `readonly`. It need not be valid."""
+        self.address.kernel.effect("prefetch", (self.address,), self.dtype, False, not self.readonly)
 
     def _read(self, op: str, operands: tuple[Value, ...], vector: bool, mask: Value | None) -> Value:
         k = self.address.kernel

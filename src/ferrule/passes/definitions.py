@@ -31,7 +31,7 @@ class Definition:
     operands: tuple[Read, ...]
     invariant: bool
     transposes: bool
-    """Whether it is large, and its fastest axis is another than that of the largest tensor that it reads."""
+    """Whether it is best written in tiles: it is large, and its largest source has another fastest axis."""
 
     @property
     def sources(self) -> list[Value]:
@@ -43,7 +43,9 @@ def read_from(placement: Placement, access: Access) -> Read:
     return Read(tensor.dtype, tensor, placement.layouts[tensor].offset(access.index, tensor.shape), access.guards)
 
 
-def define(function: Function, own: set[Value], placement: Placement, *, prepare: bool) -> list[Definition]:
+def define(
+    function: Function, own: set[Value], placement: Placement, *, prepare: bool, turns_tiles: bool
+) -> list[Definition]:
     """Define each value in `own`, and give a layout to those that `placement` has left open.
 
     Such a value is laid out as the largest tensor that it reads is, so that one loop order suits both:
@@ -60,7 +62,7 @@ def define(function: Function, own: set[Value], placement: Placement, *, prepare
         order = slowest_first(read_from(placement, accesses[0]).offset if accesses else 0, index)
         placement.layouts.setdefault(value, Layout(order))
         fastest = [axes[-1:] for axes in (order, placement.layouts[value].order)]
-        turned = bool(accesses) and fastest[0] != fastest[1] and dims.bound(value.size) > TURNED
+        turned = turns_tiles and bool(accesses) and fastest[0] != fastest[1] and dims.bound(value.size) > TURNED
         operands = [
             _plain_read(value, reader.use(Access(operand, index_symbols(operand.shape), ())))
             for operand in value.operands

@@ -52,7 +52,7 @@ class Cluster:
             return False
         if definition.invariant != self.invariant or len(self.members) >= MOST_MEMBERS:
             return False
-        if not scheduled and definition.transposes != self._transposes:
+        if definition.transposes != self._transposes:
             return False  # No one order of loops would suit both.
         for index, per_total in self._alignments(definition):
             if self._fits(definition.value, index, per_total):

@@ -64,7 +64,9 @@ def run_passes(
     fusing = Optimization.FUSE not in disabled
     placement = place(function)
     own = materialize(function, placement.layouts, fuse=fusing)
-    definitions = define(function, own, placement, prepare=Optimization.PREPARE not in disabled)
+    definitions = define(
+        function, own, placement, prepare=Optimization.PREPARE not in disabled, turns_tiles=compiler.grid.turns_tiles
+    )
     wished = wishes(definitions, placement)
     prepare, step = fuse(order(definitions, wished), wished, own, placement, enabled=fusing)
     step = commit(step, placement)

@@ -78,6 +78,8 @@ def _request(value: Value, layout: Layout, placement: Placement) -> Value:
         (base,) = base.operands
     candidate = placement.layouts.get(base) or _pulled_back(layout, index, at)
     fits = candidate.nbytes(base.type) == layout.nbytes(value.type)
+    if isinstance(base.op, Scheduled) and base not in placement.layouts:
+        fits &= candidate.order[-1:] == (base.ndim - 1,)  # Fusion decides whether its epilogue transposes.
     if (
         _may_hold(base, value, placement)
         and fits

@@ -12,7 +12,8 @@ from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import reshape
 
 TASKS = 32  # Tasks that a large product is divided into, at least.
-TASK_WORK = 2**17  # Multiply-adds that make a task worth starting.
+TASK_RESULTS = 16384  # Results that let a task use each operand that it fetches many times.
+TASK_WORK = 2**16  # Multiply-adds that make a task worth starting.
 FEW_ROWS = 256  # Up to this many, a ragged last tile is a noticeable share of the work.
 MOST_ROWS = 8  # Each row of a tile takes a general register for its pointer.
 
@@ -77,7 +78,7 @@ def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: in
         # Two multiply-adds start in a cycle and take four; a smaller tile also loads more for its work.
         return math.ceil(rows / height) * (max(height * vectors / 2, 4) + (height + vectors) / 16)
 
-    short = most == 6 and 6 < rows <= FEW_ROWS and rows * dims.bound(columns) * depth >= TASKS * TASK_WORK
+    short = most == 6 and 6 < rows <= FEW_ROWS and rows * dims.bound(columns) * depth >= 2 * TASKS * TASK_WORK
     height = most if short else min(range(most, 0, -1), key=cycles)
     all_tiles, all_panels = math.ceil(rows / height), math.ceil(dims.bound(columns) / width)
     # A task's block of `a` takes a quarter of the second-level cache, and its sums an eighth.
@@ -104,6 +105,6 @@ def contract(target: Target, a: Value, b: Value, batch_axes: int, row_axes: int)
     results = dims.bound(dims.product(outer) * b.shape[-1])
     first, depth = dims.bound(a.shape[len(outer)]), dims.bound(dims.product(a.shape[len(outer) :]))
     # A part has to be deep enough for its sums to be small beside the operands that it reads.
-    parts = min(first, TASKS * 4096 // max(results, 1), depth // (4 * target.depth_block), TASKS)
+    parts = min(first, TASKS * TASK_RESULTS // max(results, 1), depth // (4 * target.depth_block), TASKS)
     product = Contraction(batch_axes, row_axes, math.ceil(first / parts) if parts > 1 else None)(a, b)
     return reshape(total(product, [0], window=True), product.shape[1:])

@@ -224,7 +224,7 @@ class _Printer:
             case "store" | "store_strided" | "scatter":
                 return self.store(value)
             case "prefetch":
-                hint = [("i32", "0"), ("i32", "3"), ("i32", "1")]  # For reading, into the first level, data.
+                hint = [("i32", f"{value.detail:d}"), ("i32", "3"), ("i32", "1")]  # Into the first level, as data.
                 return self.call("void", "llvm.prefetch.p0", [("ptr", self.name(operands[0])), *hint])
             case "splat":
                 return self.splat(value.dtype, self.name(operands[0]))
@@ -292,9 +292,13 @@ class _Printer:
         address, stored, *spacing, mask = value.operands
         if not _always(mask) or value.op == "scatter":
             function, pointers = self.masked("store", "scatter", stored, address, spacing)
-            return self.call(
-                "void", function, [(self.type_of(stored), self.name(stored)), pointers, self.lane_mask(mask)]
-            )
+            kind, lanes = self.lane_mask(mask)
+            if stored.dtype.is_integer and self.lanes > 8:
+                # If it knows that one lane is left, LLVM 22 stores an integer that AVX-512 should narrow at full width.
+                self.declarations["@true = private constant i1 true"] = None
+                unknown = self.splat(DataType.BOOL, self.let("load volatile i1, ptr @true"))
+                lanes = self.let(f"and {kind} {lanes}, {unknown}")
+            return self.call("void", function, [(self.type_of(stored), self.name(stored)), pointers, (kind, lanes)])
         if spacing:
             for lane, at in enumerate(self.spaced(stored, self.name(address), self.name(spacing[0]))):
                 self.lines.append(f"  store {_element_type(value.dtype)} {self.extract(stored, lane)}, ptr {at}")

@@ -184,7 +184,7 @@ class _Schedule:
             (spot,), axis = spots, self.within[-1]
             steps = steps_of(axis, spot)
             done: Dim = 0
-            for unroll in [steps] if isinstance(steps, int) and steps <= 2 * self.unroll else [self.unroll, 1]:
+            for unroll in [steps] if isinstance(steps, int) and steps <= self.unroll**2 else [self.unroll, 1]:
                 if (runs := (steps - done) // unroll) != 0:
                     with indexer.loop(runs) as run:
                         multiply([spot.moved(axis.symbol, done + run * unroll + step) for step in range(unroll)])

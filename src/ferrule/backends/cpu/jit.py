@@ -36,7 +36,8 @@ def _machine(target: Target) -> Any:
     _initialize()
     native = target.architecture == host_architecture()
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
-    features = ",".join(f"+{feature}" for feature in target.features)
+    hints = ["prfchw"] * ("avx2" in target.features)  # A core with AVX2 that lacks this prefetch ignores it.
+    features = ",".join(f"+{feature}" for feature in (*target.features, *hints))
     cpu = "x86-64" if target.architecture == "x86_64" else "generic"
     return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
