@@ -29,6 +29,13 @@ CASES = [
     product("large-batched", normal(Named("b", 3), 83, 67), normal(Named("b", 3), 67, 71)),
     product("large-float64", normal(2, 83, 97, dtype="float64"), normal(2, 97, 71, dtype="float64")),
     *(product(f"short-tiles-{rows}", normal(Named("m", rows), 515), normal(515, 521)) for rows in (9, 14, 16)),
+    product(
+        "wide-and-shallow",
+        normal(Named("k", 19), 203),
+        normal(Named("k", 19), 131),
+        lambda a, b: a.T @ b + a[0][:, None],
+    ),
+    Case("wide-weight", FullyConnected(131), nn.Linear(203, 131), [normal(Named("batch", 19), 203)]),
     product("named", normal(Named("m", 5), Named("k", 11)), normal(Named("k", 11), Named("n", 19))),
     product("named-parts", normal(3, Named("k", 2100)), normal(Named("k", 2100), 5)),
     product("named-batch", normal(Named("b", 3), Named("t", 6), 5), normal(Named("b", 3), 5, Named("t", 6))),

@@ -100,8 +100,8 @@ class Frame:
             case Read():
                 offset, guards = spot.locate(element.offset), tuple(map(spot.locate, element.guards))
                 # An element that all lanes share needs no mask for the tail: the first lane is always valid.
-                if any(map(self.indexer.varies, (offset, *guards))):
-                    guards += spot.guards
+                varies = any(map(self.indexer.varies, (offset, *guards)))
+                guards += tuple(guard for guard in spot.guards if varies or not self.indexer.varies(guard))
                 return from_memory(self.indexer.load(self.pointers[element.tensor], offset, guards), element.dtype)
             case Apply():
                 return element.function(*parts)

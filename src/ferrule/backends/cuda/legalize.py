@@ -5,6 +5,7 @@ from dataclasses import replace
 from ferrule.backends.cuda.dots import Dots
 from ferrule.backends.cuda.emitter import LANES
 from ferrule.backends.cuda.library import Conv, Gemm
+from ferrule.backends.cuda.outers import Outers
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
@@ -14,8 +15,9 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import Transpose, move_axis, reshape, squeeze
 from ferrule.ir.windows import Slide, Slides, padded, unpadded
 
-# Multiply-adds, and elements, up to which a generated kernel beats a library's: `Dots`, or the decomposition.
+# Multiply-adds, and elements, up to which a generated kernel beats a library's: a schedule's, or the decomposition's.
 SMALL_PRODUCT, SMALL_RESULT, TINY_PRODUCT = 2**26, 2**19, 2**20
+WIDE = 512  # Results for each term from which lanes are better spent on columns than on the depth.
 UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
 
 
@@ -23,9 +25,9 @@ def legalize(value: Value) -> Value | None:
     match value.op:
         case MatMul() if value.dtype.is_float:
             return _matmul(value.operands[0], value.operands[1], dims.bound(value.size))
-        case Transpose(order) if order == (1, 0) and value.operands[0].op == Gemm(True, False):
+        case Transpose(order) if order == (1, 0) and value.operands[0].op in (Gemm(True, False), Outers()):
             # The gradient of a weight that is used transposed. Swapping its factors gives the weight's own layout.
-            return Gemm(True, False)(*reversed(value.operands[0].operands))
+            return value.operands[0].op(*reversed(value.operands[0].operands))
         case Convolving() as op if value.dtype is DataType.FLOAT32 and not op.is_depthwise(value):
             return _convolve(op, value.operands[0], value.operands[1])
     return None
@@ -33,7 +35,10 @@ def legalize(value: Value) -> Value | None:
 
 def _matmul(a: Value, b: Value, results: int) -> Value | None:
     depth = dims.bound(a.shape[-1])
-    if a.ndim == 2 and depth >= LANES and results * depth <= SMALL_PRODUCT and results <= SMALL_RESULT:
+    small = a.ndim == 2 and results * depth <= SMALL_PRODUCT and results <= SMALL_RESULT
+    if small and isinstance(a.op, Transpose) and results >= WIDE * depth:
+        return Outers()(Place()(swap(a)), Place()(b))
+    if small and depth >= LANES:
         return Dots()(Place()(a), Place()(swap(b)))
     if results * depth <= TINY_PRODUCT:
         return None
