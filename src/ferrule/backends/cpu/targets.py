@@ -24,7 +24,7 @@ class Target:
     unroll: int
     """Terms in one pass of a tile's innermost loop. With too many, LLVM loads ahead and runs out of registers."""
     depth_block: int
-    """Terms of a product that are summed at a time, so that a panel of them stays in the first-level cache."""
+    """Terms of a product that are summed at a time, so that two panels of them fit in the first-level cache."""
     cache_bytes: int
     """The smallest second-level cache that such a core has."""
 
@@ -46,7 +46,7 @@ TARGETS = {
             128,
             2**20,
         ),
-        Target("avx2", "x86_64", _AVX2, "znver3", 8, 2, 6, 4, 256, 2**19),
+        Target("avx2", "x86_64", _AVX2, "znver3", 8, 2, 6, 4, 160, 2**19),
         Target("x86-64", "x86_64", (), "nehalem", 4, 2, 5, 1, 256, 2**18),
         Target("neon", "aarch64", (), "generic", 4, 4, 6, 1, 256, 2**19),
     )
