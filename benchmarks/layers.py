@@ -9,7 +9,7 @@ from benchmarks.layer_cases import CASES, Case
 from benchmarks.sides import DisagreementError, start_sides
 from benchmarks.timing import Machine, Pace, compare
 
-PACE = Pace(rounds=3, block=0.03, pause=0.015)
+PACE = Pace(rounds=5, block=0.03, pause=0.015)
 TOLERANCE = 1e-3
 RANDOM_TOLERANCE = 2e-2
 
