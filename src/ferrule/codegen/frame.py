@@ -85,6 +85,12 @@ class Frame:
                 values[element] = self._value(element, [values[part] for part in element.parts], spot)
         return [values[element] for element in elements]
 
+    def operand(self, number: int, index: Sequence[Dim], guards: Guards = ()) -> lang.Value:
+        """The element at `index` of an operand of the group's scheduled primitive, and 0 where `guards` fail."""
+        assert self.group.scheduled is not None
+        place = place_of(self.group.scheduled.operands[number].shape, index)
+        return self.evaluate([self.group.operands[number]], Spot(place, guards))[0]
+
     def _look_up(self, lookup: Lookup, spot: Spot) -> lang.Value:
         assert lookup.symbol.extent is not None
         (position,) = self.evaluate([lookup.position], spot)

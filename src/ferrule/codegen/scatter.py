@@ -7,7 +7,7 @@ Lanes run along the columns, and never meet in one element.
 
 from collections.abc import Callable, Sequence
 
-from ferrule.codegen.frame import Frame, Spot, place_of
+from ferrule.codegen.frame import Frame
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -72,7 +72,7 @@ class _Schedule:
             for row, column, guards in places:
                 value = self.k.constant(0, self.result.dtype)
                 if len(self.result.operands) > BACKGROUND:
-                    value = self._read(BACKGROUND, (plane, row, column), guards)
+                    value = self.frame.operand(BACKGROUND, (plane, row, column), guards)
                 self._write(plane, row, column, guards, value)
 
         indexer = self.indexer
@@ -118,7 +118,7 @@ class _Schedule:
             writes = []
             for column, guards in run:
                 row = self._row(plane, number, column, guards)
-                value = self._read(UPDATES, (plane, number, column), guards)
+                value = self.frame.operand(UPDATES, (plane, number, column), guards)
                 if not self.op.overwrite:
                     old = self.indexer.load(self.frame.pointers[self.result], self._offset(plane, row, column), guards)
                     value = add.emit(from_memory(old, self.result.dtype), value)
@@ -138,12 +138,8 @@ class _Schedule:
         self.indexer.sweep(length, vectors, lambda run: body([(first + at, guards) for at, guards in run]))
 
     def _row(self, plane: Dim, number: Dim, column: Dim, guards: Guards) -> Dim:
-        index = self._read(INDICES, (plane, number, column), guards)
+        index = self.frame.operand(INDICES, (plane, number, column), guards)
         return self.indexer.bind_clamped(index, self.rows)
-
-    def _read(self, operand: int, index: Sequence[Dim], guards: Guards) -> Value:
-        place = place_of(self.result.operands[operand].shape, index)
-        return self.frame.evaluate([self.frame.group.operands[operand]], Spot(place, guards))[0]
 
     def _offset(self, plane: Dim, row: Dim, column: Dim) -> Dim:
         return dims.ravel((self.part, plane, row, column), self.result.shape)

@@ -1,4 +1,4 @@
-"""The schedules that all back ends share. A back end sends here every group that is not a primitive of its own."""
+"""Which schedule traces a group: one of the back end's own, or one of those that all back ends share."""
 
 from collections.abc import Callable, Mapping
 
@@ -9,10 +9,13 @@ from ferrule.core.dims import Dim
 from ferrule.ir.indexing import ScatterRows
 from ferrule.ir.value import Primitive
 
-WRITTEN: Mapping[type[Primitive], Callable[[Frame], tuple[Dim, Dim]]] = {ScatterRows: trace_scatter}
+Schedules = Mapping[type[Primitive], Callable[[Frame], tuple[Dim, Dim]]]
+"""For each `Scheduled` primitive, the function that traces its kernel and returns the tasks and the work."""
+
+SHARED: Schedules = {ScatterRows: trace_scatter}
 
 
-def trace_group(frame: Frame) -> tuple[Dim, Dim]:
+def trace_group(frame: Frame, own: Schedules) -> tuple[Dim, Dim]:
     """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
     scheduled = frame.group.scheduled
-    return WRITTEN[type(scheduled.op)](frame) if scheduled else trace_loops(frame)
+    return {**SHARED, **own}[type(scheduled.op)](frame) if scheduled else trace_loops(frame)

@@ -1,11 +1,12 @@
 """NumPy's running sums and products. Booleans and integers are taken as int64."""
 
 from ferrule.core.arguments import flag
-from ferrule.core.dtypes import DataType, working_type
+from ferrule.core.dtypes import working_type
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, along, apply
 from ferrule.ir import elementwise as each
 from ferrule.ir.joining import section, with_length
+from ferrule.ir.reductions import total_type
 from ferrule.ir.running import Running
 from ferrule.ir.value import Value
 from ferrule.ir.views import pad
@@ -32,7 +33,7 @@ def prod(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tenso
 
 @operation("running")
 def _running(context: Context, x: Value, *, function: str, axis: int) -> Value:
-    dtype = x.dtype if x.dtype.is_float or x.dtype is DataType.UINT64 else DataType.INT64
+    dtype = total_type(x.dtype)
     x, length = each.cast(x, working_type(dtype)), x.shape[axis]
     if function == "cumsum":
         return each.cast(Running(each.add, 0, axis)(x), dtype)

@@ -133,8 +133,13 @@ def first_extreme(combine: Elementwise, x: Value, axes: Sequence[int]) -> Value:
     return reduce(each.minimum, each.where(found, positions, limits(DataType.INT64)[1]), axes)
 
 
+def total_type(dtype: DataType) -> DataType:
+    """The type of a sum or product of `dtype`: Booleans and integers widen to 64 bits."""
+    return dtype if dtype.is_float or dtype is DataType.UINT64 else DataType.INT64
+
+
 def _widened_total(x: Value, axes: Sequence[int]) -> Value:
-    return total(x if x.dtype.is_float or x.dtype is DataType.UINT64 else cast(x, DataType.INT64), axes)
+    return total(cast(x, total_type(x.dtype)), axes)
 
 
 def any_of(x: Value, axes: Sequence[int]) -> Value:

@@ -11,7 +11,7 @@ from ferrule.backends.cpu.launcher import LoadedProgram
 from ferrule.backends.cpu.legalize import legalize
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import Frame
-from ferrule.codegen.schedules import trace_group
+from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
@@ -33,6 +33,7 @@ class CpuCompiler:
             narrow_indices=False,
             spare_bytes=0,
         )
+        self.schedules: Schedules = {Contraction: partial(trace_contraction, target=target)}
 
     def legalize(self, value: Value) -> Value | None:
         return legalize(value, self.target)
@@ -42,9 +43,7 @@ class CpuCompiler:
 
     def generate(self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None) -> tuple[Launch, str]:
         frame = Frame(group, buffers, self.grid)
-        contracts = group.scheduled and isinstance(group.scheduled.op, Contraction)
-        tasks, work = trace_contraction(frame, self.target) if contracts else trace_group(frame)
-        return frame.finish(tasks, work, partial(emit, tuning=self.target.tuning))
+        return frame.finish(*trace_group(frame, self.schedules), partial(emit, tuning=self.target.tuning))
 
     def units(self, sources: Sequence[str]) -> list[str]:
         return list(sources)  # LLVM starts quickly, and other programs can reuse a kernel that stands alone.

@@ -1,6 +1,6 @@
 """The half of the CUDA back end that makes programs, and needs no GPU."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ferrule.backends.cuda import nvrtc, transfer
 from ferrule.backends.cuda.dots import Dots, trace_dots
@@ -9,15 +9,14 @@ from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
 from ferrule.backends.cuda.outers import Outers, trace_outers
 from ferrule.codegen.frame import Frame
-from ferrule.codegen.schedules import trace_group
+from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
-from ferrule.core.dims import Dim
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
 from ferrule.target.program import Buffer, Launch
 
-SCHEDULES: Mapping[type, Callable[[Frame], tuple[Dim, Dim]]] = {Dots: trace_dots, Outers: trace_outers}
+SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers}
 
 
 class CudaCompiler:
@@ -56,7 +55,7 @@ class CudaCompiler:
                 y.op.routine, group.label, arguments, 2, sizes, 1, dims.bound(y.op.work(y)), 0, settings
             ), None
         frame = Frame(group, buffers, self.grid)
-        return frame.finish(*(SCHEDULES.get(type(y.op), trace_group) if y else trace_group)(frame), emit)
+        return frame.finish(*trace_group(frame, SCHEDULES), emit)
 
     def units(self, sources: Sequence[str]) -> list[str]:
         return ["\n".join([transfer.SOURCE, *sources])]  # Starting NVRTC takes as long as several kernels do.

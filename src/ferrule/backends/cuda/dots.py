@@ -45,9 +45,8 @@ def trace_dots(frame: Frame) -> tuple[Dim, Dim]:
 
     def vectors(operand: int, first: Dim, count: int, at: Dim, guards: Guards) -> list[lang.Value]:
         """Rows beyond the last repeat it. The epilogue leaves them out."""
-        x, read = y.operands[operand], group.operands[operand]
-        places = (place_of(x.shape, (dims.minimum(first + row, x.shape[0] - 1), at)) for row in range(count))
-        return [frame.evaluate([read], Spot(place, guards))[0] for place in places]
+        last = y.operands[operand].shape[0] - 1
+        return [frame.operand(operand, (dims.minimum(first + row, last), at), guards) for row in range(count)]
 
     def multiply(run: Sequence[tuple[Dim, Guards]]) -> None:
         loaded = [(vectors(0, top, height, *place), vectors(1, left, COLUMNS, *place)) for place in run]

@@ -43,9 +43,9 @@ def trace_outers(frame: Frame) -> tuple[Dim, Dim]:
     columns = [left + vector * k.lanes + indexer.lane.dim for vector in range(VECTORS)]
 
     def elements(operand: int, term: Dim, positions: Sequence[Dim]) -> list[lang.Value]:
-        x, read = y.operands[operand], group.operands[operand]
-        spots = (Spot(place_of(x.shape, (term, dims.minimum(at, x.shape[1] - 1)))) for at in positions)
-        return [frame.evaluate([read], spot)[0] for spot in spots]  # Positions beyond the last repeat it.
+        """Positions beyond the last repeat it."""
+        last = y.operands[operand].shape[1] - 1
+        return [frame.operand(operand, (term, dims.minimum(at, last))) for at in positions]
 
     def multiply(terms: Sequence[Dim]) -> None:
         for of_a, of_b in [(elements(0, term, rows), elements(1, term, columns)) for term in terms]:
