@@ -16,7 +16,6 @@ from ferrule.graph.graph import Path
 from ferrule.graph.initializers import checked
 from ferrule.graph.optimizer import Optimizer, Savable
 from ferrule.graph.saving import decode, describe_graph, encode, rebuild_graph, reference, referent
-from ferrule.runtime.device import Device
 from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -73,6 +72,7 @@ def save(training: TrainingGraph, path: Path) -> None:
             "optimizer": _describe(training.optimizer),
             "learning_rate": _describe(training._updater.learning_rate),
             "slots": list(training.optimizer.slots),
+            "precision": training.precision,
         }
         arrays |= {name: storage.read() for name, storage in _private_storages(training).items()}
     files.write(path, description, arrays)
@@ -86,19 +86,20 @@ def _run_in(description: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def load(
-    kind: type[TrainingGraph], path: Path, device: Device | str, threads: int | None, optimizer: Optimizer | None
+    kind: type[TrainingGraph], path: Path, optimizer: Optimizer | None, precision: str | None, **settings: Any
 ) -> TrainingGraph:
     with files.reading(path) as (description, arrays):
         run = _run_in(description)
         graph = rebuild_graph(description, arrays)
         outputs = {name: referent(graph, place) for name, place in run["outputs"].items()}
         loss, globs, slots = outputs["loss"], run["parameters"], list(run["slots"])
+        precision = run.get("precision") if precision is None else precision
         saved, rate = _rebuild(run["optimizer"]), _rebuild(run["learning_rate"])
     with blaming(os.fspath(path)):
         if optimizer is None and (needed := _users_code([saved, rate])):
             raise ArgumentError(f"the run used {needed!r}, which is your own code. Pass optimizer= with it.")
         training = kind(
-            graph, loss, optimizer or saved, device=device, threads=threads, outputs=outputs, parameters=globs
+            graph, loss, optimizer or saved, outputs=outputs, parameters=globs, precision=precision, **settings
         )
         _write_all(_staged(training, slots, arrays, _private_storages(training)))
     if not isinstance(rate, _UsersCode):

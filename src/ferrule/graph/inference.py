@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.errors import ArgumentError
+from ferrule.core.precision import Precision
 from ferrule.graph.batches import Batches
 from ferrule.graph.graph import Graph
+from ferrule.graph.options import Options
 from ferrule.graph.runner import Routine, Runner
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
@@ -28,8 +30,10 @@ class InferenceGraph(Runner):
         device: Device | str = "any",
         threads: int | None = None,
         outputs: Mapping[str, Tensor] | None = None,
+        precision: Precision | str | None = None,
+        options: Options = (),
     ) -> None:
-        super().__init__(graph, device, threads)
+        super().__init__(graph, device, threads, precision, options)
         self._outputs = self._named(graph.outputs if outputs is None else outputs)
         if not self._outputs:
             raise ArgumentError("there is nothing to compute. Declare an output with Graph.output, or pass outputs=.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import blaming
+from ferrule.core.precision import Precision
 from ferrule.graph.node import Node, nodes_behind
 from ferrule.graph.operations import OPERATIONS, Context
 from ferrule.ir import random
@@ -61,9 +62,15 @@ class Lowering:
     """
 
     def __init__(
-        self, graph: Graph, own: Callable[[Node], Storage], randomness: Sequence[Storage], *, training: bool
+        self,
+        graph: Graph,
+        own: Callable[[Node], Storage],
+        randomness: Sequence[Storage],
+        precision: Precision,
+        *,
+        training: bool,
     ) -> None:
-        self.graph, self.training = graph, training
+        self.graph, self.precision, self.training = graph, precision, training
         self._own, self._randomness = own, randomness
         self.values: dict[Tensor, Value] = {}
         self.inputs: dict[str, Value] = {}

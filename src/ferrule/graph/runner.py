@@ -10,9 +10,12 @@ from ferrule.core import dims
 from ferrule.core.arguments import integer, text
 from ferrule.core.dtypes import DataType, Number
 from ferrule.core.errors import DataTypeError, FerruleError, UnknownNameError, blaming, listing
+from ferrule.core.precision import Precision
+from ferrule.core.settings import Optimization
 from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
+from ferrule.graph.options import CompilationOption, Options, chosen
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.value import Value
 from ferrule.runtime.array import Array
@@ -74,12 +77,22 @@ class Routine:
 class Runner:
     """A graph on a device."""
 
-    def __init__(self, graph: Graph, device: Device | str, threads: int | None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device | str,
+        threads: int | None,
+        precision: Precision | str | None,
+        options: Options,
+    ) -> None:
         if not isinstance(graph, Graph):
             raise DataTypeError(f"expected a Graph, but got a {type(graph).__name__}.")
         self._graph, self._device = graph, as_device(device)
         threads = sys.maxsize if threads is None else integer("threads", threads, least=1)
-        self._site = Site(backend_of(self._device), threads, graph._guard)
+        self._precision = Precision.FLOAT32 if precision is None else Precision(precision)
+        self._options = chosen(CompilationOption, options)
+        unfused = CompilationOption.DISABLE_LAYER_FUSION in self._options
+        self._site = Site(backend_of(self._device), threads, graph._guard, [Optimization.FUSE] * unfused)
         self._states: dict[str, Storage] = {}
         self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
 
@@ -92,6 +105,16 @@ class Runner:
     def device(self) -> Device:
         """Where it runs."""
         return self._device
+
+    @property
+    def precision(self) -> Precision:
+        """What its products round their operands to."""
+        return self._precision
+
+    @property
+    def options(self) -> frozenset[CompilationOption]:
+        """The compilation options that were given."""
+        return self._options
 
     @property
     def device_memory_size(self) -> int:
@@ -130,7 +153,7 @@ class Runner:
         return self._states.setdefault(slot.name, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
 
     def _lowering(self, *, training: bool) -> Lowering:
-        return Lowering(self._graph, self._own_state, self._randomness, training=training)
+        return Lowering(self._graph, self._own_state, self._randomness, self._precision, training=training)
 
     def _named(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if not isinstance(outputs, Mapping):

@@ -10,12 +10,14 @@ import numpy as np
 
 from ferrule.core.arguments import flag, integer
 from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, ShapeError, blaming
+from ferrule.core.precision import Precision
 from ferrule.graph import checkpoints
 from ferrule.graph.batches import Batches
 from ferrule.graph.graph import Graph, Path
 from ferrule.graph.history import History
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.optimizer import LearningRate, Optimizer
+from ferrule.graph.options import Options
 from ferrule.graph.parameters import Selection, Weight, as_globs
 from ferrule.graph.runner import Routine, Runner
 from ferrule.graph.tensor import Tensor
@@ -43,8 +45,10 @@ class TrainingGraph(Runner):
         threads: int | None = None,
         outputs: Mapping[str, Tensor] | None = None,
         parameters: Selection | None = None,
+        precision: Precision | str | None = None,
+        options: Options = (),
     ) -> None:
-        super().__init__(graph, device, threads)
+        super().__init__(graph, device, threads, precision, options)
         self._outputs = self._named({"loss": loss}) | self._named({} if outputs is None else outputs)
         if self._outputs["loss"] is not loss:
             raise ArgumentError("the output 'loss' is the loss itself. Give the other tensor another name.")
@@ -153,10 +157,21 @@ class TrainingGraph(Runner):
 
     @staticmethod
     def load(
-        path: Path, *, device: Device | str = "any", threads: int | None = None, optimizer: Optimizer | None = None
+        path: Path,
+        *,
+        device: Device | str = "any",
+        threads: int | None = None,
+        optimizer: Optimizer | None = None,
+        precision: Precision | str | None = None,
+        options: Options = (),
     ) -> TrainingGraph:
-        """Continue a saved run, on any device. Pass `optimizer` again if it, or its schedule, is your own code."""
-        return checkpoints.load(TrainingGraph, path, device, threads, optimizer)
+        """Continue a saved run, on any device. Pass `optimizer` again if it, or its schedule, is your own code.
+
+        `precision` defaults to that of the saved run.
+        """
+        return checkpoints.load(
+            TrainingGraph, path, optimizer, precision, device=device, threads=threads, options=options
+        )
 
     def restore(self, path: Path) -> None:
         """Take the weights and the state of training from a run of the same network: all of them, or none."""

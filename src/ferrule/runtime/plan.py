@@ -1,11 +1,12 @@
 """A program on its device, with the memory that it runs over."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import OutOfMemoryError
-from ferrule.core.settings import Settings
+from ferrule.core.settings import Optimization, Settings
 from ferrule.ir.value import TensorType
 from ferrule.runtime.storage import Guard, Replica, Storage
 from ferrule.target.backend import Backend, Call, Data, Signature
@@ -15,9 +16,10 @@ from ferrule.target.program import Program, Slot, Space, buffers_of
 class Site:
     """A device, and one arena on it for all the programs that take turns under `guard`."""
 
-    def __init__(self, backend: Backend, threads: int, guard: Guard) -> None:
+    def __init__(self, backend: Backend, threads: int, guard: Guard, disabled: Iterable[Optimization] = ()) -> None:
         self.backend, self.threads, self.guard = backend, threads, guard
-        self.settings = Settings.read()
+        settings = Settings.read()
+        self.settings = replace(settings, disabled=settings.disabled.union(disabled))
         self._release_arena()
 
     def _release_arena(self) -> None:
