@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import secrets
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Never
+from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
@@ -20,12 +21,15 @@ from ferrule.graph import files, state_dict
 from ferrule.graph.initializers import Initializer, first_values
 from ferrule.graph.lowering import result_types
 from ferrule.graph.named import Named
-from ferrule.graph.node import Node
+from ferrule.graph.node import Call, Node
 from ferrule.graph.parameters import Parameter, Parameters, Weight
 from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
 from ferrule.runtime.feeding import host_array
 from ferrule.runtime.storage import Guard, Storage, combine
+
+if TYPE_CHECKING:
+    from ferrule.graph.layer import Layer
 
 Path = str | PathLike[str]
 
@@ -60,7 +64,11 @@ class Graph:
         self._states: dict[str, Tensor] = {}
         self._assignments: dict[Tensor, Tensor] = {}
         self._layer_names: dict[str, None] = {}
+        self._calls: list[Call] = []  # In the order in which they began.
+        self._labels: dict[str, Tensor] = {}
+        self._layer_results: dict[str, Tensor] = {}
         self._scope, self._training = "", True
+        self._call: Call | None = None
         self._guard = Guard()
         self._all_guards = {self._guard}  # Also those of the weights that come from other graphs.
         self._executables = 0
@@ -84,6 +92,29 @@ class Graph:
     def parameters(self) -> Parameters:
         """The parameters by name, running statistics included."""
         return Parameters(self._parameters)
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Every tensor that has a name. Where names clash, the first of these has it: tensors with a `label` of
+        their own, inputs, outputs, parameters, states, and the results of each layer's first call.
+
+        A layer's first result has the layer's name, and the others are `"lstm:1"`, `"lstm:2"` and so on.
+        """
+        tables: list[Any] = [self._labels, self._inputs, self._outputs, self._parameters, self._states]
+        return Named("tensor", ChainMap(*tables, self._layer_results))
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Each layer once, in the order of their first calls. A block comes before its children."""
+        return list({id(call.layer): call.layer for call in self._calls}.values())
+
+    def source_tensors(self, layer: Layer | str) -> list[Tensor]:
+        """The tensors that a layer, or the layer of that name, was given in all its calls in this graph."""
+        return [source for call in self._calls_of(layer) for source in call.sources]
+
+    def result_tensors(self, layer: Layer | str) -> list[Tensor]:
+        """The tensors that a layer, or the layer of that name, returned from all its calls in this graph."""
+        return [result for call in self._calls_of(layer) for result in call.results]
 
     def input(self, name: str, shape: Sequence[Dim | str], dtype: DataType | str = "float32") -> Tensor:
         """Declare an input. A string in `shape` names an axis, whose length may differ from call to call."""
@@ -215,12 +246,42 @@ class Graph:
             raise ArgumentError(f"{tensor} belongs to another graph.")
         return tensor
 
+    def _calls_of(self, layer: Layer | str) -> list[Call]:
+        """There are none for a layer of another graph, but a name that no layer has is an error."""
+        from ferrule.graph.layer import Layer
+
+        if isinstance(layer, Layer):
+            return [call for call in self._calls if call.layer is layer]
+        if not isinstance(layer, str):
+            raise DataTypeError(f"expected a layer or its name, but got a {type(layer).__name__}.")
+        by_name: dict[str, list[Call]] = {}
+        for call in self._calls:
+            by_name.setdefault(call.name, []).append(call)
+        return Named("layer", by_name)[layer]
+
+    def _begin_call(self, layer: Layer, name: str, sources: tuple[Tensor, ...]) -> Call:
+        """Nodes belong to this call until the block of `_within` ends."""
+        self._call = Call(layer, name, self._call, sources)
+        self._calls.append(self._call)
+        return self._call
+
+    def _end_call(self, call: Call, results: tuple[Tensor, ...]) -> None:
+        call.results = tuple(map(self._member, results))
+        for number, result in enumerate(results if call.name else ()):
+            self._layer_results.setdefault(f"{call.name}:{number}" if number else call.name, result)
+
+    def _label(self, name: str, tensor: Tensor) -> None:
+        """Enter `tensor` in `tensors`. It may have several names."""
+        if self._labels.setdefault(text("label", name), tensor) is not tensor:
+            raise ArgumentError(f"another tensor of the graph has the label {name!r}.")
+        tensor._label = name
+
     def _axes(self) -> set[str]:
         """The names of the inputs' axes."""
         return {symbol.name for x in self._inputs.values() for symbol in map(dims.as_symbol, x.shape) if symbol}
 
     def _apply(self, operation: str, sources: Sequence[Tensor], settings: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        node = Node(len(self._nodes), operation, tuple(sources), settings, self._scope, self._training)
+        node = Node(len(self._nodes), operation, tuple(sources), settings, self._scope, self._training, call=self._call)
         if (axes := node.named_axes()) and (unknown := axes - self._axes()):
             raise UnknownNameError(
                 f"no input has the axis {listing(sorted(unknown))}. The named axes are {listing(sorted(self._axes()))}."
@@ -230,7 +291,7 @@ class Graph:
         return node.results
 
     def _leaf(self, kind: type[Tensor], operation: str, name: str, type: TensorType, payload: object = None) -> Tensor:
-        node = Node(len(self._nodes), operation, (), {}, name, payload=payload)
+        node = Node(len(self._nodes), operation, (), {}, name, payload=payload, call=self._call)
         node.results = (kind(self, node, type),)
         self._nodes.append(node)
         return node.results[0]
@@ -274,17 +335,18 @@ class Graph:
     @contextmanager
     def _within(self, scope: str, training: bool) -> Iterator[None]:
         """Add nodes for the layer called `scope`. If that fails, the graph is left as it was."""
-        outer = self._scope, self._training
+        outer = self._scope, self._training, self._call
         tables: list[Any] = [self._inputs, self._outputs, self._parameters, self._states, self._assignments]
-        nodes, sizes = len(self._nodes), [len(table) for table in tables]
+        tables += [self._labels, self._layer_results]
+        nodes, calls, sizes = len(self._nodes), len(self._calls), [len(table) for table in tables]
         self._scope, self._training = scope, self._training and training
         try:
             yield
         except BaseException:
-            del self._nodes[nodes:]
+            del self._nodes[nodes:], self._calls[calls:]
             for table, size in zip(tables, sizes, strict=True):
                 while len(table) > size:
                     table.popitem()
             raise
         finally:
-            self._scope, self._training = outer
+            self._scope, self._training, self._call = outer

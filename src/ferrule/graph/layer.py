@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -17,6 +18,8 @@ from ferrule.graph.initializers import Initializer
 from ferrule.graph.parameters import Parameter, Weight
 from ferrule.graph.tensor import Tensor, graph_of, lengths
 
+_identifiers = count()
+
 
 class Layer(Configured):
     """A function of tensors that may own weights. A subclass calls `super().__init__` and defines `forward`.
@@ -25,6 +28,11 @@ class Layer(Configured):
     child takes the name of the attribute that holds it (`blocks.0` in a list) unless it has its own. The
     first block of a graph that has no name adds nothing to the path, as a root module in PyTorch.
     """
+
+    label: str | None = None
+    """Any text, which `Graph.summary` and `Graph.to_dot` show in place of the name. It can be set."""
+
+    _debugged = False
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -37,6 +45,20 @@ class Layer(Configured):
     def name(self) -> str | None:
         """The layer's path once it has been called, and until then the name that it was given."""
         return self._name if self._path is None else self._path
+
+    @cached_property
+    def layer_id(self) -> int:
+        """A number that no other layer in this process has."""
+        return next(_identifiers)
+
+    @property
+    def is_debugging_enabled(self) -> bool:
+        """Whether executables with the option `"debug_layers"` keep its results and gradients. It can be set."""
+        return self._debugged
+
+    @is_debugging_enabled.setter
+    def is_debugging_enabled(self, enabled: bool) -> None:
+        self._debugged = flag("is_debugging_enabled", enabled)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the layer's results from its sources."""
@@ -54,7 +76,10 @@ class Layer(Configured):
         self._settle(path, graph)
         try:
             with blaming(path or type(self).__name__), graph._within(path, flag("training", training)):
-                return call(self.forward, *sources, **options)
+                record = graph._begin_call(self, path, _tensors_in([sources, options]))
+                results = call(self.forward, *sources, **options)
+                graph._end_call(record, _tensors_in(results))
+                return results
         except BaseException:
             while len(graph._layer_names) > names:
                 graph._layer_names.popitem()
@@ -161,6 +186,10 @@ def _leaves(value: object) -> Iterator[object]:
             yield from _leaves(item)
     else:
         yield value
+
+
+def _tensors_in(value: object) -> tuple[Tensor, ...]:
+    return tuple(leaf for leaf in _leaves(value) if isinstance(leaf, Tensor))
 
 
 def _named_layers(name: str, value: object) -> Iterator[tuple[str, Layer]]:

@@ -1,4 +1,4 @@
-"""The record of one operation in a graph."""
+"""The record of one operation in a graph, and of the layer's call that added it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,19 @@ from typing import TYPE_CHECKING, Any
 from ferrule.core.dims import Symbolic
 
 if TYPE_CHECKING:
+    from ferrule.graph.layer import Layer
     from ferrule.graph.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of `layer`, which this graph knows as `name`, from within the call `parent`."""
+
+    layer: Layer
+    name: str
+    parent: Call | None
+    sources: tuple[Tensor, ...]
+    results: tuple[Tensor, ...] = ()
 
 
 @dataclass(eq=False)
@@ -18,6 +30,7 @@ class Node:
     """Node `number` of its graph, added by the layer called `name`. Unless `training`, it runs in inference mode.
 
     The leaves `input`, `parameter`, `state` and `constant` are not in the registry; the last three have a `payload`.
+    `call` is the innermost call of a layer that the node belongs to.
     """
 
     number: int
@@ -28,6 +41,7 @@ class Node:
     training: bool = True
     payload: Any = None
     results: tuple[Tensor, ...] = ()
+    call: Call | None = None
 
     @property
     def label(self) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import count
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from ferrule.graph.graph import Graph
 
 Axes = int | Sequence[int] | None
+_identifiers = count()
 
 
 class Tensor(Operators):
@@ -30,6 +33,8 @@ class Tensor(Operators):
     Operators and methods follow NumPy, except that types promote as in PyTorch: an integer never widens a float.
     """
 
+    _label: str | None = None
+
     def __init__(self, graph: Graph, node: Node, type: TensorType) -> None:
         self._graph, self._node, self._type = graph, node, type
 
@@ -37,6 +42,20 @@ class Tensor(Operators):
     def graph(self) -> Graph:
         """The graph that this tensor belongs to."""
         return self._graph
+
+    @cached_property
+    def tensor_id(self) -> int:
+        """A number that no other tensor in this process has."""
+        return next(_identifiers)
+
+    @property
+    def label(self) -> str:
+        """The name of what made it. Setting it gives the tensor a name of its own in `Graph.tensors`."""
+        return self._label or self._node.label
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self._graph._label(label, self)
 
     @property
     def shape(self) -> Shape:
@@ -190,7 +209,7 @@ class Tensor(Operators):
         )
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._node.label!r}: {self._type}>"
+        return f"<{type(self).__name__} {self.label!r}: {self._type}>"
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
