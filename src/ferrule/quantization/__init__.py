@@ -1,0 +1,1 @@
+"""Quantized arrays: making them from floats, and reading them from other programs' files."""
