@@ -90,12 +90,15 @@ from ferrule.graph.taking import take, take_along_axis
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.training import TrainingGraph
 from ferrule.optimizers import schedules
+from ferrule.quantization.array import QuantizedArray
+from ferrule.quantization.schemes import AffineQuantization, LUTQuantization, quantize
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, DeviceType
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AffineQuantization",
     "ArgumentError",
     "Array",
     "DataType",
@@ -110,12 +113,14 @@ __all__ = [
     "History",
     "InferenceGraph",
     "Initializer",
+    "LUTQuantization",
     "Layer",
     "Optimizer",
     "OutOfMemoryError",
     "OutOfRangeError",
     "Parameter",
     "Parameters",
+    "QuantizedArray",
     "ShapeError",
     "Tensor",
     "TrainingGraph",
@@ -173,6 +178,7 @@ __all__ = [
     "pad",
     "power",
     "prod",
+    "quantize",
     "repeat",
     "reshape",
     "roll",

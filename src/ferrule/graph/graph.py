@@ -25,6 +25,7 @@ from ferrule.graph.node import Call, Node
 from ferrule.graph.parameters import Parameter, Parameters, Weight
 from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
+from ferrule.quantization.array import QuantizedArray
 from ferrule.runtime.feeding import host_array
 from ferrule.runtime.storage import Guard, Storage, combine
 
@@ -152,8 +153,8 @@ class Graph:
     ) -> Parameter:
         """Declare a tensor to train.
 
-        `init` is an `Initializer` or its name, a number, an array, or a function of a NumPy generator and the
-        shape. Values are drawn when they are first needed.
+        `init` is an `Initializer` or its name, a number, an array (which may be quantized), or a function of a
+        NumPy generator and the shape. Values are drawn when they are first needed.
         """
         return self._adopt_weight(self._new_weight(text("name", name), shape, init, dtype))
 
@@ -196,10 +197,11 @@ class Graph:
         """Standard normal float32 values, fresh in every run."""
         return self._apply("random", (), {"distribution": "normal", "shape": lengths(shape)})[0]
 
-    def state_dict(self) -> dict[str, HostArray]:
-        """A copy of every parameter's newest values, under the names and shapes that PyTorch uses."""
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of every parameter's newest values, under the names and shapes that PyTorch uses. Each is a NumPy
+        array, or a `QuantizedArray` if the parameter is quantized."""
         with self._locked():
-            return {name: parameter.numpy() for name, parameter in self._parameters.items()}
+            return {name: parameter.quantized or parameter.numpy() for name, parameter in self._parameters.items()}
 
     def load_state_dict(
         self, source: Mapping[str, Any] | Path, strict: bool = True, ignore: str | Iterable[str] = ()
@@ -307,8 +309,12 @@ class Graph:
     def _new_weight(
         self, name: str, shape: Sequence[Dim], init: Any, dtype: DataType | str | None, statistic: bool = False
     ) -> Weight:
-        slot = self._new_slot(name, shape, dtype or self._dtype, init)
-        return Weight(name, Storage(slot.shape, slot.dtype, slot.initial, self._guard), statistic=statistic)
+        packed = isinstance(init, QuantizedArray)
+        slot = self._new_slot(name, shape, dtype or self._dtype, 0 if packed else init)
+        weight = Weight(name, Storage(slot.shape, slot.dtype, slot.initial, self._guard), statistic=statistic)
+        if packed:
+            weight.write(weight.checked(init))
+        return weight
 
     def _adopt_weight(self, weight: Weight) -> Parameter:
         stored = TensorType(weight.storage.shape, weight.storage.dtype)

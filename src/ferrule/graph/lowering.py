@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import blaming
+from ferrule.core.errors import ArgumentError, blaming
 from ferrule.core.precision import Precision
 from ferrule.graph.node import Node, nodes_behind
 from ferrule.graph.operations import OPERATIONS, Context
 from ferrule.ir import random
+from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, State, constant, literal
 from ferrule.ir.value import TensorType, Value, originating
@@ -93,7 +94,7 @@ class Lowering:
                 self.inputs[node.name] = Input(len(self.inputs), node.results[0]._type)()
                 return (self.inputs[node.name],)
             case "parameter":
-                value = self.state(node.payload.storage)
+                value = self._weight(node.payload)
                 self.weights[value] = node.payload
                 return (value,)
             case "state":
@@ -101,6 +102,11 @@ class Lowering:
             case "constant":
                 return (constant(node.payload),)
         return lower_node(node, _NodeContext(self, node), [self.values[source] for source in node.sources])
+
+    def _weight(self, weight: Weight) -> Value:
+        if packed := weight.quantized:
+            return cast(packed._value([self.state(part) for part in packed._storages]), weight.storage.dtype)
+        return self.state(weight.storage)
 
     def state(self, storage: Storage) -> Value:
         if storage not in self.states:
@@ -156,5 +162,7 @@ class _NodeContext:
         return self.lowering.weights[parameter].frozen
 
     def update(self, parameter: Value, change: Callable[[Value], Value]) -> None:
+        if self.lowering.weights[parameter].quantized:
+            raise ArgumentError("the layer changes its weight as it runs, so that cannot be quantized.")
         updates = self.lowering.updates
         updates[parameter] = change(updates.get(parameter, parameter))

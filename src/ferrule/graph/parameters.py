@@ -6,30 +6,64 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ferrule.core.arguments import flag, text
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import UnknownNameError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
 from ferrule.graph.initializers import checked
 from ferrule.graph.named import Named
 from ferrule.graph.tensor import Tensor
+from ferrule.quantization.array import QuantizedArray
+from ferrule.quantization.schemes import Scheme, checked_scheme, quantize
 from ferrule.runtime.storage import Storage
 
 
 class Weight:
     """What the parameters of several graphs share when one layer is used in all of them.
 
-    A `statistic` is changed by its layer, never by an optimizer.
+    A `statistic` is changed by its layer, never by an optimizer. While there is a `quantized` array, programs
+    read that, and the storage holds no floats unless someone reads it.
     """
 
     freezes: ClassVar[int] = 0
-    """Counts every change of `frozen`, anywhere, so that an executable can tell quickly that there was none."""
+    """Counts every change of `frozen` or `quantized`, anywhere, so that an executable sees quickly that there was none."""
 
     def __init__(self, name: str, storage: Storage, *, statistic: bool = False, frozen: bool = False) -> None:
         self.name, self.storage, self.statistic, self.frozen = name, storage, statistic, frozen
+        self.quantized: QuantizedArray | None = None
 
     @property
     def trainable(self) -> bool:
-        return self.storage.dtype.is_float and not (self.frozen or self.statistic)
+        return self.storage.dtype.is_float and not (self.frozen or self.statistic or self.quantized)
+
+    def read(self) -> HostArray | QuantizedArray:
+        """The values, which no later step changes."""
+        return self.quantized or self.storage.read()
+
+    def checked(self, values: Any) -> HostArray | QuantizedArray:
+        """`values`, ready for `write`."""
+        storage = self.storage
+        with blaming(self.name):
+            if not isinstance(values, QuantizedArray):
+                return checked(values, storage.shape, storage.dtype)
+            if self.statistic or not storage.dtype.is_float:
+                raise DataTypeError("a running statistic or a parameter of integers cannot be quantized.")
+            if values.shape != storage.shape:
+                raise ShapeError(f"expected values of shape {storage.shape}, but got {values.shape}.")
+            return values
+
+    def write(self, values: HostArray | QuantizedArray) -> None:
+        """Replace the values. Quantized ones freeze the weight, and stay packed."""
+        with self.storage.guard.held:
+            if isinstance(values, QuantizedArray):
+                self.quantized, self.frozen = values._under(self.storage.guard), True
+                self.storage.defer(self.quantized.__array__)
+                Weight.freezes += 1
+            else:
+                Weight.freezes += self.quantized is not None
+                self.quantized = None
+                self.storage.write(values)
 
 
 class Parameter(Tensor):
@@ -55,19 +89,31 @@ class Parameter(Tensor):
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
-        self._weight.frozen = not flag("trainable", trainable)
+        if flag("trainable", trainable):
+            self._check_unpacked()
+        self._weight.frozen = not trainable
         Weight.freezes += 1
 
+    @property
+    def quantized(self) -> QuantizedArray | None:
+        """Its codes and scales, if it is quantized."""
+        return self._weight.quantized
+
     def numpy(self) -> HostArray:
-        """A copy of the newest values."""
+        """A copy of the newest values, dequantized if need be."""
         with blaming(self.name):
-            return self._weight.storage.read()
+            return np.asarray(self._weight.read(), self.dtype.numpy)
 
     def write(self, array: Any) -> None:
-        """Replace the values by a copy of `array`, which must have this parameter's shape."""
-        storage = self._weight.storage
-        with blaming(self.name):
-            storage.write(checked(array, storage.shape, storage.dtype))
+        """Replace the values by a copy of `array`, which must have this parameter's shape.
+
+        A `QuantizedArray` stays packed and freezes the parameter. After floats, it is no longer quantized.
+        """
+        self._weight.write(self._weight.checked(array))
+
+    def _check_unpacked(self) -> None:
+        if self.quantized:
+            raise ArgumentError(f"{self.name!r} is quantized, so it cannot train. Write floats to it first.")
 
 
 class Parameters(Named[Parameter]):
@@ -101,7 +147,25 @@ class Parameters(Named[Parameter]):
     def unfreeze(self) -> None:
         """Train these again."""
         for parameter in self.values():
+            parameter._check_unpacked()
+        for parameter in self.values():
             parameter.trainable = True
+
+    def quantize(self, scheme: Scheme) -> None:
+        """Pack the matrices among these, in groups along their last axis, and freeze all of these.
+
+        Biases, the scales of normalizations and all else that is not a matrix of floats stay as they are.
+        """
+        scheme, packed = checked_scheme(scheme), {}
+        for name, parameter in self.items():
+            if parameter.ndim == 2 and parameter.size and parameter.dtype.is_float:
+                with blaming(name):
+                    packed[parameter._weight] = parameter._weight.checked(quantize(parameter.numpy(), scheme))
+        if not packed:
+            raise ArgumentError(f"only matrices of floats are quantized, and there is none among {listing(self)}.")
+        for weight, values in packed.items():
+            weight.write(values)
+        self.freeze()
 
 
 Selection = Parameters | Parameter | str | Iterable[Parameters | Parameter | str]

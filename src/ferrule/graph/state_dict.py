@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ferrule.core.errors import DataTypeError, UnknownNameError, blaming, listing
+from ferrule.core.errors import DataTypeError, UnknownNameError, listing
 from ferrule.graph import files
-from ferrule.graph.initializers import checked
 from ferrule.graph.parameters import Parameter, globs_of, matches
 
 COUNTERS = ["num_batches_tracked", "*.num_batches_tracked"]  # PyTorch's batch norms save these; ours need none.
@@ -27,10 +26,6 @@ def load(parameters: Mapping[str, Parameter], source: Any, strict: bool, ignore:
             f"the weights do not fit the graph. Missing: {listing(missing)}. Not in the graph: {listing(unexpected)}. "
             "Pass ignore= or strict=False to load the rest."
         )
-    storages = {name: parameters[name]._weight.storage for name in wanted if name in source}
-    values = {}
-    for name, storage in storages.items():
-        with blaming(name):
-            values[name] = checked(source[name], storage.shape, storage.dtype)
-    for name, storage in storages.items():
-        storage.write(values[name])
+    weights = {name: parameters[name]._weight for name in wanted if name in source}
+    for weight, values in [(weight, weight.checked(source[name])) for name, weight in weights.items()]:
+        weight.write(values)

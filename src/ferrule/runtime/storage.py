@@ -82,8 +82,12 @@ class Storage:
 
     def write(self, values: HostArray) -> None:
         """Replace the values by `values`, which have the right shape and must not change afterwards."""
+        self.defer(lambda: values)
+
+    def defer(self, make: Callable[[], HostArray]) -> None:
+        """Replace the values by those that `make` gives, if they are ever needed."""
         with self.guard.held:
-            self._truth = lambda: values
+            self._truth = make
             self.version += 1
             self.guard.visits += 1
 
