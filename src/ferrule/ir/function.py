@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ferrule.core import dims
+from ferrule.core.precision import Precision
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.leaves import Input
 from ferrule.ir.value import Requirement, TensorType, Value, ancestry
@@ -16,7 +17,8 @@ from ferrule.ir.value import Requirement, TensorType, Value, ancestry
 class Function:
     """`updates` gives new values to states by number. `companions` maps a state to one of the same shape
     that it is always used with, as an optimizer's slot is with its parameter, and whose layout it shares.
-    The `steady` inputs of a loop's body are the same in every step.
+    The `steady` inputs of a loop's body are the same in every step. `precision` is that of its products, those in
+    loops included. `parameters` are the numbers of the states that are a network's weights.
 
     Passes add `status`: the number of the first check that failed, from 1, and the value that failed it.
     """
@@ -28,6 +30,8 @@ class Function:
     companions: Mapping[int, int] = field(default_factory=dict)
     steady: frozenset[int] = frozenset()
     status: tuple[Value, ...] = ()
+    precision: Precision = Precision.FLOAT32
+    parameters: frozenset[int] = frozenset()
 
     @cached_property
     def values(self) -> list[Value]:
@@ -74,6 +78,7 @@ class Function:
         """A listing that determines the function, and so serves as a key to its compiled code."""
         names = self.names
         lines = [f"function of {list(self.inputs)}, state {list(self.states)}, sharing {self.companions}"]
+        lines += [f"  precision {self.precision}, parameters {sorted(self.parameters)}"]
         for value in self.values:
             operands = " ".join(names[operand] for operand in value.operands)
             lines.append(f"  {names[value]} = {value.op} {operands} : {value.type}  # {value.origin!r}")

@@ -17,7 +17,8 @@ def legalize(function: Function, compiler: Compiler) -> Function:
     """Offer each value to the back end, and decompose the composites that it leaves."""
 
     def offer(value: Value) -> Value | None:
-        return compiler.legalize(value) if all(operand.size != 0 for operand in value.operands) else None
+        is_empty = any(operand.size == 0 for operand in value.operands)
+        return None if is_empty else compiler.legalize(value, function.precision)
 
     return rewrite(function, [drop_empty, offer, decompose, place_operands, untangling()])
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ferrule.core import dims
+from ferrule.core.precision import Precision
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.parts import Part
@@ -40,9 +41,11 @@ class Loop:
             pending = {number for numbers in read for number in numbers if number < op.carries} - wanted
         return sorted(wanted)
 
-    def body(self) -> Function:
+    def body(self, precision: Precision) -> Function:
         function = self.scan[0].body.function
-        return replace(function, outputs=tuple(function.outputs[number] for number in self.outputs))
+        return replace(
+            function, outputs=tuple(function.outputs[number] for number in self.outputs), precision=precision
+        )
 
     def workspace_bytes(self, body: Memory) -> int:
         """Room for the body's own memory, and for two copies of each carry: one to read and one to write."""

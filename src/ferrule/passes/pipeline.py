@@ -72,7 +72,9 @@ def run_passes(
     step = commit(step, placement)
 
     scans = [group for group in step if group.scheduled and isinstance(group.scheduled.op, Scan)]
-    bodies = {group: run_passes(Loop(group).body(), buckets, compiler, disabled, observe) for group in scans}
+    bodies = {
+        group: run_passes(Loop(group).body(function.precision), buckets, compiler, disabled, observe) for group in scans
+    }
 
     def workspace_bytes(group: Group) -> int:
         return Loop(group).workspace_bytes(bodies[group].memory) if group in bodies else compiler.workspace_bytes(group)

@@ -13,6 +13,7 @@ from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core.dtypes import DataType, HostArray
+from ferrule.core.precision import Precision
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
@@ -35,8 +36,8 @@ class CpuCompiler:
         )
         self.schedules: Schedules = {Contraction: partial(trace_contraction, target=target)}
 
-    def legalize(self, value: Value) -> Value | None:
-        return legalize(value, self.target)
+    def legalize(self, value: Value, precision: Precision) -> Value | None:
+        return legalize(value, self.target, precision)
 
     def workspace_bytes(self, group: Group) -> int:
         return 0

@@ -10,6 +10,7 @@ from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap
@@ -33,7 +34,7 @@ PACKING_ROWS = 100  # Rows of a product from which it pays to pack its right ope
 NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
 
 
-def legalize(value: Value, target: Target) -> Value | None:
+def legalize(value: Value, target: Target, precision: Precision) -> Value | None:
     if not (isinstance(value.op, MatMul | Convolving) and value.dtype.is_float):
         return None
     first, second = value.operands

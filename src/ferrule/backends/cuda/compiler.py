@@ -11,6 +11,7 @@ from ferrule.backends.cuda.outers import Outers, trace_outers
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
+from ferrule.core.precision import Precision
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
@@ -37,8 +38,8 @@ class CudaCompiler:
         self.architecture = architecture
         self.identity = f"{architecture}, NVRTC {nvrtc.compiler_version()}"
 
-    def legalize(self, value: Value) -> Value | None:
-        return legalize(value)
+    def legalize(self, value: Value, precision: Precision) -> Value | None:
+        return legalize(value, precision)
 
     def workspace_bytes(self, group: Group) -> int:
         y = group.scheduled

@@ -8,6 +8,7 @@ from ferrule.backends.cuda.library import Conv, Gemm
 from ferrule.backends.cuda.outers import Outers
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
+from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
@@ -21,7 +22,7 @@ WIDE = 512  # Results for each term from which lanes are better spent on columns
 UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
 
 
-def legalize(value: Value) -> Value | None:
+def legalize(value: Value, precision: Precision) -> Value | None:
     match value.op:
         case MatMul() if value.dtype.is_float:
             return _matmul(value.operands[0], value.operands[1], dims.bound(value.size))
