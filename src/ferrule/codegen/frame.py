@@ -138,7 +138,7 @@ class Frame:
             written=len(self._written),
             sizes=tuple(symbol.dim for symbol in self.indexer.arguments),
             tasks=tasks,
-            work=dims.bound(work),
+            work=work if dims.is_open(work) else dims.bound(work),
             scratch_bytes=self.kernel.scratch_bytes,
         )
         return launch, text.replace(NAME, name)

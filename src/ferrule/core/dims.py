@@ -21,6 +21,9 @@ from ferrule.core.errors import DataTypeError
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
 
+OPEN = 2**42
+"""The upper end of a size that belongs to no bucket, in a plan that serves all sizes."""
+
 
 class Atom(str):
     """A factor that algebra cannot open. Its text identifies it, and gives it its order and hash."""
@@ -225,6 +228,11 @@ def interval_of(dim: Dim) -> Interval:
 def bound(dim: Dim) -> int:
     """A number that the size `dim` never exceeds. Its named axes must have finite ranges."""
     return max(0, int(interval_of(dim)[1]))
+
+
+def is_open(dim: Dim) -> bool:
+    """Whether `dim` depends on a size that may be as large as `OPEN`, so that no memory can be set aside for it."""
+    return any(symbol.interval[1] >= OPEN for symbol in symbols_of(dim))
 
 
 def at_most(a: Dim, b: Dim) -> bool:

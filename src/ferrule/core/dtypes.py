@@ -6,7 +6,7 @@ import math
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import ml_dtypes  # It also teaches NumPy names such as "bfloat16".
 import numpy as np
 import numpy.typing as npt
 
@@ -16,9 +16,25 @@ from ferrule.core.errors import DataTypeError, listing
 HostArray = npt.NDArray[Any]
 Number = bool | int | float
 
+FLOAT_BIT, SIGNED_BIT, NORMALIZED_BIT, ALTERNATE_ENCODING_BIT, COMPLEX_BIT = (1 << n for n in (28, 29, 30, 31, 24))
+KIND_BITS = {
+    "bool": ALTERNATE_ENCODING_BIT,
+    "int": SIGNED_BIT,
+    "uint": 0,
+    "float": FLOAT_BIT,
+    "bfloat": FLOAT_BIT | ALTERNATE_ENCODING_BIT,
+    "complex": FLOAT_BIT | COMPLEX_BIT,
+    "unorm": NORMALIZED_BIT,
+    "snorm": NORMALIZED_BIT | SIGNED_BIT,
+}
+"""What each kind of type adds to its width to make its `code`."""
+
 
 class DataType(Choice):
-    """The type of a tensor's elements. A member equals its name: `x.dtype == "float32"`."""
+    """The type of a tensor's or an array's elements. A member equals its name: `x.dtype == "float32"`.
+
+    The sub-byte, normalized and complex types are for the arrays of `fr.kernels`. No tensor has them.
+    """
 
     BOOL = "bool"
     INT8 = "int8"
@@ -33,6 +49,16 @@ class DataType(Choice):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    INT2 = "int2"
+    INT4 = "int4"
+    UINT2 = "uint2"
+    UINT4 = "uint4"
+    UNORM1 = "unorm1"
+    UNORM8 = "unorm8"
+    UNORM16 = "unorm16"
+    SNORM8 = "snorm8"
+    SNORM16 = "snorm16"
+    COMPLEX64 = "complex64"
 
     if TYPE_CHECKING:
 
@@ -46,15 +72,54 @@ class DataType(Choice):
             names = listing((member.value for member in cls), limit=len(cls))
             raise DataTypeError(f"{value!r} is not a data type of Ferrule's, which are {names}.") from None
 
+    @classmethod
+    def from_code(cls, code: int) -> DataType:
+        """The type with this `code`."""
+        for member in cls:
+            if member.code == code:
+                return member
+        raise DataTypeError(f"{code!r} is not the code of a data type.")
+
+    @cached_property
+    def _kind(self) -> str:
+        return self.value.rstrip("0123456789")
+
+    @cached_property
+    def code(self) -> int:
+        """The number by which Metal Performance Shaders know this type: its width, with flags for its kind."""
+        return KIND_BITS[self._kind] | self.bits
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """The NumPy type with the same encoding."""
-        return np.dtype(self.value)
+        """The NumPy type that shows the values: float32 for a normalized type."""
+        return np.dtype(np.float32 if self.is_normalized else self.value)
+
+    @cached_property
+    def bits(self) -> int:
+        """Bits per element."""
+        return int(self.value.removeprefix(self._kind) or 8)
 
     @cached_property
     def itemsize(self) -> int:
-        """Bytes per element."""
-        return self.numpy.itemsize
+        """Bytes per element, rounded up."""
+        return -(-self.bits // 8)
+
+    @cached_property
+    def carrier(self) -> DataType:
+        """The type of a tensor that holds such elements: this one, or else an integer type for their codes or bits."""
+        if not (self.bits < 8 or self.is_normalized or self._kind == "complex"):
+            return self
+        return DataType(f"{'int' if self.code & SIGNED_BIT else 'uint'}{8 * self.itemsize}")
+
+    @cached_property
+    def is_array_only(self) -> bool:
+        """Whether this is a sub-byte, normalized or complex type, which no tensor has."""
+        return self.carrier is not self
+
+    @cached_property
+    def is_normalized(self) -> bool:
+        """Whether an element is an integer that stands for a fraction of the largest one."""
+        return bool(self.code & NORMALIZED_BIT)
 
     @cached_property
     def is_float(self) -> bool:
@@ -63,13 +128,21 @@ class DataType(Choice):
 
     @cached_property
     def is_integer(self) -> bool:
-        """Whether this is a signed or unsigned integer type."""
-        return "int" in self.value
+        """Whether this is one of a tensor's signed or unsigned integer types."""
+        return "int" in self.value and not self.is_array_only
 
     @cached_property
     def is_signed(self) -> bool:
-        """Whether this is a signed integer type."""
-        return self.value.startswith("int")
+        """Whether this is one of a tensor's signed integer types."""
+        return self.is_integer and self._kind == "int"
+
+
+def check_tensor_type(dtype: DataType) -> None:
+    if dtype.is_array_only:
+        raise DataTypeError(
+            f"{dtype} is a type for the arrays of fr.kernels, and no tensor can have it. "
+            "Convert the values with fr.kernels.Identity."
+        )
 
 
 def working_type(dtype: DataType) -> DataType:
@@ -79,11 +152,13 @@ def working_type(dtype: DataType) -> DataType:
 
 def limits(dtype: DataType) -> tuple[Number, Number]:
     """The lowest and highest value, which are infinite for floats."""
-    if dtype.is_float:
+    if dtype.is_float or dtype is DataType.COMPLEX64:
         return -math.inf, math.inf
     if dtype is DataType.BOOL:
         return False, True
-    info = np.iinfo(dtype.numpy)
+    if dtype.is_normalized:
+        return -1.0 if dtype.carrier.is_signed else 0.0, 1.0
+    info = ml_dtypes.iinfo(dtype.numpy)
     return int(info.min), int(info.max)
 
 
@@ -125,5 +200,7 @@ def convert_losslessly(array: HostArray, dtype: DataType) -> HostArray:
 
 def check_convertible(source: DataType, dtype: DataType) -> None:
     """Refuse the conversions that are mistakes whatever the values are."""
+    check_tensor_type(source)
+    check_tensor_type(dtype)
     if source is not dtype and (dtype is DataType.BOOL or (source.is_float and not dtype.is_float)):
         raise DataTypeError(f"expected {dtype} values, but got {source}. Convert them with astype.")

@@ -20,10 +20,12 @@ class Layout:
 
     With `tile`, the fastest axis is cut into panels of that width, each of which holds all the other axes.
     The last panel has the full width too; what lies beyond the tensor in it is never read.
+    With `strides`, the elements lie that far apart in a caller's array.
     """
 
     order: tuple[int, ...]
     tile: int | None = None
+    strides: Shape | None = None
 
     @staticmethod
     def row_major(rank: int) -> Layout:
@@ -35,10 +37,12 @@ class Layout:
 
     def nbytes(self, tensor: TensorType) -> int:
         """The memory that `tensor` needs at its largest."""
-        return TensorType(self.physical_shape(tensor.shape), tensor.dtype).nbytes
+        return TensorType((dims.OPEN,) if self.strides else self.physical_shape(tensor.shape), tensor.dtype).nbytes
 
     def offset(self, index: Shape, shape: Shape) -> Dim:
         """How many elements from the start the one at `index` lies."""
+        if self.strides:
+            return sum(at * stride for at, stride in zip(index, self.strides, strict=True))
         at = [index[axis] for axis in self.order]
         if self.tile:
             at = [at[-1] // self.tile, *at[:-1], at[-1] % self.tile]
@@ -95,8 +99,29 @@ class Keep(Inline):
 
 
 @dataclass(frozen=True)
+class Recompute(Inline):
+    """The operand, computed again for each element that uses it, because it is too large to hold."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def element(self, y: Value, index: Shape, read: Reader) -> Element:
+        return read(y.operands[0], index)
+
+    def reference(self, x: HostArray) -> HostArray:
+        return x
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
+        return (dy,)
+
+
+@dataclass(frozen=True)
 class Result(Identity):
-    """The operand, in the memory of the function's output, new state or status number `index`."""
+    """The operand, in the memory of the function's output, new state or status number `index`.
+
+    Passes add these. A function has its own only to ask for a `layout` that is not the usual one.
+    """
 
     kind: str
     index: int
+    layout: Layout | None = None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
-from ferrule.core.dtypes import DataType, HostArray
+from ferrule.core.dtypes import DataType, HostArray, check_tensor_type
 from ferrule.core.errors import CompilerError, ShapeError
 from ferrule.core.operators import Operators
 
@@ -28,6 +28,9 @@ _serials = count()
 class TensorType:
     shape: Shape
     dtype: DataType
+
+    def __post_init__(self) -> None:
+        check_tensor_type(self.dtype)
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ferrule.core import dims
 from ferrule.ir.elements import Inline, Scheduled
 from ferrule.ir.function import Function
-from ferrule.ir.layout import Keep
+from ferrule.ir.layout import Keep, Recompute
 from ferrule.ir.reductions import UnrolledReduce
 from ferrule.ir.value import Value
 from ferrule.ir.views import Overlay
@@ -98,9 +98,10 @@ def _count_uses(function: Function, own: set[Value]) -> tuple[Counter[Value], se
     repeated: set[Value] = set()
     for value in reversed(function.values):
         transparent = _only_moves(value) and value not in own
+        passed_on = value in repeated and not isinstance(value.op, Recompute)
         for operand in set(value.operands):
             uses[operand] += uses[value] if transparent else 1
-            if (transparent and value in repeated) or (isinstance(value.op, Inline) and value.op.repeats(value)):
+            if (transparent and passed_on) or (isinstance(value.op, Inline) and value.op.repeats(value)):
                 repeated.add(operand)
     return uses, repeated
 

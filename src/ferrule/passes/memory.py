@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ferrule.core import dims
+from ferrule.core.dims import Dim
 from ferrule.ir.groups import Group
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.value import Value
@@ -18,6 +20,7 @@ class Memory:
     arena_bytes: int
     prepared_bytes: int
     constants: bytes
+    open_bytes: tuple[Dim, ...]
 
 
 def assign_memory(
@@ -35,6 +38,7 @@ def assign_memory(
     kept = {source for group in step for source in group.sources}
     constants = bytearray()
     prepared_bytes = 0
+    open_bytes: list[Dim] = []
 
     for position, group in enumerate(groups):
         if nbytes := workspace_bytes(group):
@@ -56,6 +60,9 @@ def assign_memory(
             elif isinstance(value.op, Constant):
                 buffers[value] = Buffer(Slot(Space.CONSTANT), len(constants), nbytes)
                 constants += layout.pack(value.op.array).tobytes().ljust(aligned(nbytes), b"\0")
+            elif dims.is_open(value.size):
+                buffers[value] = Buffer(Slot(Space.OPEN, len(open_bytes)), 0, nbytes)
+                open_bytes.append(dims.product(layout.physical_shape(value.shape)) * value.dtype.itemsize)
             elif position < len(prepare) and value in kept:
                 buffers[value] = Buffer(Slot(Space.PREPARED), prepared_bytes, nbytes)
                 prepared_bytes += aligned(nbytes)
@@ -71,4 +78,4 @@ def assign_memory(
             workspaces[owner] = buffer
         else:
             buffers[owner] = buffer
-    return Memory(buffers, workspaces, arena_bytes, prepared_bytes, bytes(constants))
+    return Memory(buffers, workspaces, arena_bytes, prepared_bytes, bytes(constants), tuple(open_bytes))

@@ -27,7 +27,7 @@ def mark_results(function: Function) -> Function:
     """Wrap each result in a value of its own, which can become a copy if the result needs one."""
 
     def mark(space: Space, index: int, value: Value) -> Value:
-        return Value(Result(space, index), (value,), value.origin)
+        return value if isinstance(value.op, Result) else Value(Result(space, index), (value,), value.origin)
 
     return replace(
         function,
@@ -63,9 +63,9 @@ def place(function: Function) -> Placement:
                 layouts[value] = placement.state_layouts[index]
             case Constant():
                 layouts.setdefault(value, Layout.row_major(value.ndim))
-            case Result(kind, index):
+            case Result(kind, index, asked):
                 layout = placement.state_layouts[index] if kind == Space.STATE else Layout.row_major(value.ndim)
-                placement.homes[_request(value, layout, placement)] = value.op
+                placement.homes[_request(value, asked or layout, placement)] = value.op
     return placement
 
 

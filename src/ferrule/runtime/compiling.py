@@ -64,6 +64,7 @@ def _compile(
         input_bytes=tuple(tensor.nbytes for tensor in schedule.function.inputs),
         output_bytes=tuple(output.type.nbytes for output in schedule.function.outputs),
         arena_bytes=memory.arena_bytes,
+        open_bytes=memory.open_bytes,
         prepared_bytes=memory.prepared_bytes,
         constants=memory.constants,
         code=tuple(map(build, compiler.units(list(generator.sources.values())))),

@@ -11,8 +11,8 @@ from ferrule.core.errors import DataTypeError, DeviceError
 from ferrule.target.backend import Data, DeviceArray, Lendable
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
-TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
-ENCODINGS = {dtype: (TYPE_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType}
+TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+ENCODINGS = {x: (TYPE_CODES[x._kind], x.bits) for x in DataType if x._kind in TYPE_CODES and x.bits >= 8}
 DATA_TYPES = {encoding: dtype for dtype, encoding in ENCODINGS.items()}
 VERSIONED_HEADER = 32  # Bytes before the tensor in a DLManagedTensorVersioned.
 
@@ -110,7 +110,7 @@ def produce(data: Data, max_version: tuple[int, int] | None, copy: bool | None =
         dtype = data.dtype
         if isinstance(data.owner, Lendable):
             data.owner.lend()
-        stand_in: HostArray = np.asarray(_Memory(data, data.address, data.shape, dtype.itemsize, None))
+        stand_in: HostArray = np.asarray(_Memory(data, data.address, data.shape, dtype.itemsize, data.strides))
     else:
         dtype = DataType(data.dtype)
         stand_in = data.view(f"u{dtype.itemsize}")

@@ -99,6 +99,13 @@ class Call(Protocol):
         """`run`, adding the time of each launch to `seconds`."""
 
 
+class DirectCall(Protocol):
+    """A loaded program at one set of sizes, which works on its caller's memory where that lies."""
+
+    def __call__(self, addresses: Sequence[int]) -> tuple[int, int]:
+        """Run the step over the slots at `addresses`, and wait. Returns the two values of its status."""
+
+
 class Loaded(Protocol):
     """A program whose code is on the device."""
 
@@ -106,6 +113,9 @@ class Loaded(Protocol):
         """Say where the arena, the states and the prepared values are, from now on."""
 
     def call(self, sizes: Mapping[str, int], inputs: Sequence[Signature], outputs: Sequence[Signature]) -> Call: ...
+
+    def direct(self, sizes: Mapping[str, int], slots: Sequence[Slot]) -> DirectCall:
+        """For a program that prepares nothing. `slots` are all but its constants and its status."""
 
 
 class Backend(Protocol):
@@ -130,6 +140,9 @@ class Backend(Protocol):
 
     def allocate(self, shape: tuple[int, ...], dtype: DataType) -> Data:
         """A row-major array with arbitrary contents."""
+
+    def address_of(self, array: Any) -> int:
+        """Where the first element of an array on this device is."""
 
     def upload(self, source: HostArray, destination: Any) -> None:
         """Copy an array with any strides into one from `allocate` of the same shape and type."""

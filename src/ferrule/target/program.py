@@ -31,6 +31,8 @@ class Space(StrEnum):
     STATE = auto()
     ARENA = auto()
     """Intermediate values. Nothing in it outlives a run, so plans share it."""
+    OPEN = auto()
+    """An intermediate value whose size has no bound. Each is an allocation, of the size that a call needs."""
     PREPARED = auto()
     """What the `prepare` launches derive from state that the program does not change."""
     CONSTANT = auto()
@@ -74,8 +76,8 @@ class Launch:
     written: int
     sizes: tuple[Dim, ...]
     tasks: Dim
-    work: int
-    """About how many scalar operations it does, at most."""
+    work: Dim
+    """About how many scalar operations it does."""
     scratch_bytes: int = 0
     settings: Mapping[str, Any] | None = None
 
@@ -162,6 +164,7 @@ class Program:
     input_bytes: tuple[int, ...]
     output_bytes: tuple[int, ...]
     arena_bytes: int
+    open_bytes: tuple[Dim, ...]
     prepared_bytes: int
     constants: bytes = field(repr=False)
     code: tuple[bytes, ...] = field(repr=False)

@@ -69,6 +69,8 @@ class CpuBackend:
     def allocate(self, shape: tuple[int, ...], dtype: DataType) -> HostArray:
         return memory.allocate(shape, dtype)
 
+    address_of = staticmethod(memory.address_of)
+
     def upload(self, source: HostArray, destination: HostArray) -> None:
         destination[...] = source
 

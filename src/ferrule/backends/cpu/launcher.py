@@ -12,7 +12,7 @@ from ferrule.backends.cpu.pool import driver, pool_of
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType, HostArray
-from ferrule.target.backend import Data, Signature
+from ferrule.target.backend import Data, DirectCall, Signature
 from ferrule.target.program import (
     ALIGNMENT,
     STATUS_BYTES,
@@ -65,6 +65,18 @@ class LoadedProgram:
     ) -> "ProgramCall":
         return ProgramCall(self, sizes, len(inputs), outputs)
 
+    def direct(self, sizes: Mapping[str, int], slots: Sequence[Slot]) -> DirectCall:
+        run = Script(self, self.program.step, sizes, _is_large(self.program.step, sizes)).run
+        entries, table, status = list(map(self.entry, slots)), self.table.data, self.status.data
+
+        def call(addresses: Sequence[int]) -> tuple[int, int]:
+            for number, address in enumerate(addresses):
+                table[entries[number]] = address
+            run()
+            return status[0], status[ALIGNMENT // 8]
+
+        return call
+
 
 class Script:
     """Launches at one set of sizes, as the %Call record that the driver reads."""
@@ -96,7 +108,7 @@ class Script:
         tracked: list[tuple[int, int]] = []
         for launch in launches:
             tasks = dims.evaluate(launch.tasks, sizes)
-            shared = self._pool is not None and tasks > 1 and launch.work >= SHARED_LAUNCH
+            shared = self._pool is not None and tasks > 1 and dims.evaluate(launch.work, sizes) >= SHARED_LAUNCH
             words += loaded.kernels[launch.routine], tasks, shared, len(launch.buffers) + len(launch.sizes)
             for buffer in launch.buffers:
                 if buffer.slot.space is Space.TRACK:
@@ -126,7 +138,8 @@ class Script:
 
 def _is_large(work: Sequence[Launch | Repeat], sizes: Mapping[str, int]) -> bool:
     steps = (dims.evaluate(item.count, sizes) if isinstance(item, Repeat) else 1 for item in work)
-    total = sum(times * launch.work for item, times in zip(work, steps, strict=True) for launch in launches_of([item]))
+    launches = ((times, launch) for item, times in zip(work, steps, strict=True) for launch in launches_of([item]))
+    total = sum(times * dims.evaluate(launch.work, sizes) for times, launch in launches)
     return total >= SHARED_PROGRAM
 
 

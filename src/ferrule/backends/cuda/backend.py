@@ -41,6 +41,9 @@ class CudaBackend:
             memory = Allocation(self.context, math.prod(shape) * dtype.itemsize)
         return DeviceArray(memory.address, shape, dtype, self.gpu, memory)
 
+    def address_of(self, array: DeviceArray) -> int:
+        return array.address
+
     def upload(self, source: HostArray, destination: DeviceArray) -> None:
         dense = np.ascontiguousarray(source)
         with self.context:

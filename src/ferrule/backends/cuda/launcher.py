@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,7 +21,7 @@ from ferrule.backends.cuda.emitter import LANES, WARPS
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
-from ferrule.target.backend import Data, DeviceArray, Signature
+from ferrule.target.backend import Data, DeviceArray, DirectCall, Signature
 from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Buffer, Launch, Program, Slot, Space, unroll
 
 if TYPE_CHECKING:
@@ -85,6 +86,30 @@ class LoadedProgram:
     def call(self, sizes: Mapping[str, int], inputs: Sequence[Signature], outputs: Sequence[Signature]) -> ProgramCall:
         call = ProgramCall(self, sizes, inputs, outputs)
         self._calls.add(call)
+        return call
+
+    def direct(self, sizes: Mapping[str, int], slots: Sequence[Slot]) -> DirectCall:
+        """Addresses change from call to call, so nothing is captured: the launches are queued one by one."""
+        context, status = self.context, self._addresses.get(STATUS)
+        launches = [
+            replace(x, sizes=tuple(dims.evaluate(size, sizes) for size in x.sizes), tasks=dims.evaluate(x.tasks, sizes))
+            for x in unroll(self.program.step, sizes)
+        ]
+
+        def call(addresses: Sequence[int]) -> tuple[int, int]:
+            self._addresses.update(zip(slots, addresses, strict=True))
+            with context, context.capturing.held:
+                checked(cu.cuStreamSynchronize(context.stream))  # Allocations and other libraries' arrays wait on it.
+                try:
+                    for command in [self.command(launch, sizes) for launch in launches]:
+                        command.queue()
+                    if status:
+                        landing = ctypes.addressof(self.status)
+                        checked(cu.cuMemcpyDtoHAsync(landing, status, STATUS_BYTES, context.capture_stream))
+                finally:
+                    checked(cu.cuStreamSynchronize(context.capture_stream))
+            return self.status[0], self.status[ALIGNMENT // 8]
+
         return call
 
     def port(self, slot: Slot, nbytes: int) -> Port:
