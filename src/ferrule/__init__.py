@@ -14,6 +14,8 @@ from ferrule.core.errors import (
     ShapeError,
     UnknownNameError,
 )
+from ferrule.graph.custom_gradient import custom_gradient
+from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.einsum import einsum
 from ferrule.graph.functions import (
     abs,
@@ -68,6 +70,7 @@ from ferrule.graph.padding import pad
 from ferrule.graph.parameters import Parameter, Parameters
 from ferrule.graph.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
 from ferrule.graph.running import cumprod, cumsum, prod
+from ferrule.graph.seeds import get_seed, set_seed
 from ferrule.graph.shaping import (
     broadcast_to,
     expand_dims,
@@ -93,7 +96,7 @@ from ferrule.optimizers import schedules
 from ferrule.quantization.array import QuantizedArray
 from ferrule.quantization.schemes import AffineQuantization, LUTQuantization, quantize
 from ferrule.runtime.array import Array
-from ferrule.runtime.device import Device, DeviceType
+from ferrule.runtime.device import Device, DeviceType, devices
 
 __version__ = "0.1.0"
 
@@ -123,6 +126,7 @@ __all__ = [
     "QuantizedArray",
     "ShapeError",
     "Tensor",
+    "TensorDescriptor",
     "TrainingGraph",
     "UnknownNameError",
     "abs",
@@ -144,6 +148,8 @@ __all__ = [
     "cosh",
     "cumprod",
     "cumsum",
+    "custom_gradient",
+    "devices",
     "einsum",
     "erf",
     "exp",
@@ -153,6 +159,7 @@ __all__ = [
     "flip",
     "floor",
     "full_like",
+    "get_seed",
     "gradient",
     "isfinite",
     "isinf",
@@ -184,6 +191,7 @@ __all__ = [
     "roll",
     "round",
     "schedules",
+    "set_seed",
     "sign",
     "sin",
     "sinh",

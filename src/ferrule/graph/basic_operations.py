@@ -43,6 +43,11 @@ def _reshape(context: Context, x: Value, *, shape: Shape) -> Value:
     return views.reshape(x, (x.size // given if length == -1 else length for length in shape))
 
 
+@operation("assume_shape")
+def _assume_shape(context: Context, x: Value, *, shape: Shape) -> Value:
+    return views.assume_shape(x, shape, f"expected shape {shape}, but got {x.shape}.")
+
+
 @operation("transpose")
 def _transpose(context: Context, x: Value, *, axes: tuple[int, ...]) -> Value:
     if sorted(axes) != list(range(x.ndim)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,15 +13,19 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.arguments import flag, integer, text
-from ferrule.core.dims import Dim, Symbol, Symbolic
+from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, HostArray, convert_losslessly, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
 from ferrule.graph import files, state_dict
+from ferrule.graph.configured import call
+from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.initializers import Initializer, first_values
 from ferrule.graph.lowering import result_types
 from ferrule.graph.named import Named
 from ferrule.graph.node import Call, Node
 from ferrule.graph.parameters import Parameter, Parameters, Weight
+from ferrule.graph.seeds import next_seed
+from ferrule.graph.shortcuts import Shortcuts
 from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
 from ferrule.quantization.array import QuantizedArray
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from ferrule.graph.layer import Layer
 
 Path = str | PathLike[str]
+Chosen = Tensor | str | Sequence[Tensor | str] | Mapping[str, Tensor | str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +49,16 @@ class Slot:
     initial: Callable[[], HostArray]
 
 
-class Graph:
+class Graph(Shortcuts):
     """A network: inputs, parameters, and the tensors computed from them. It runs as an `InferenceGraph` or a
     `TrainingGraph`.
 
-    `seed` decides initial weights and every random number; without it, each graph differs. `dtype` is the
-    float type in which parameters are stored.
+    `seed` decides initial weights and every random number; without it, each graph differs (but see
+    `set_seed`). `dtype` is the float type in which parameters are stored.
     """
 
     def __init__(self, *, seed: int | None = None, dtype: DataType | str = "float32") -> None:
-        self._seed = secrets.randbits(63) if seed is None else integer("seed", seed, least=0) % 2**64
+        self._seed = next_seed() if seed is None else integer("seed", seed, least=0) % 2**64
         self._dtype = DataType(dtype)
         if not self._dtype.is_float:
             raise DataTypeError(f"a graph's parameters must be floats, but dtype is {self._dtype}.")
@@ -62,6 +66,7 @@ class Graph:
         self._inputs: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
         self._parameters: dict[str, Parameter] = {}
+        self._adopted: dict[object, Parameter] = {}  # By `Weight.identity`.
         self._states: dict[str, Tensor] = {}
         self._assignments: dict[Tensor, Tensor] = {}
         self._layer_names: dict[str, None] = {}
@@ -73,6 +78,8 @@ class Graph:
         self._guard = Guard()
         self._all_guards = {self._guard}  # Also those of the weights that come from other graphs.
         self._executables = 0
+        self._revision = 0  # Counts the changes to nodes that were already there.
+        self._skipped_streams = 0
 
     @property
     def seed(self) -> int:
@@ -117,16 +124,24 @@ class Graph:
         """The tensors that a layer, or the layer of that name, returned from all its calls in this graph."""
         return [result for call in self._calls_of(layer) for result in call.results]
 
-    def input(self, name: str, shape: Sequence[Dim | str], dtype: DataType | str = "float32") -> Tensor:
-        """Declare an input. A string in `shape` names an axis, whose length may differ from call to call."""
+    def input(
+        self, name: str, shape: Sequence[Dim | str] | TensorDescriptor, dtype: DataType | str | None = None
+    ) -> Tensor:
+        """Declare an input, by default of float32. A string in `shape` names an axis, whose length may differ from
+        call to call. A `TensorDescriptor` gives both the shape and the type."""
         with blaming(f"input {text('name', name)!r}"):
             if name in self._inputs:
                 raise ArgumentError("the graph has an input of that name already.")
-            items = shape if isinstance(shape, tuple | list) else [shape]
-            sizes = lengths([Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in items])
+            if not isinstance(shape, TensorDescriptor):
+                shape = TensorDescriptor(shape, "float32" if dtype is None else dtype)
+            elif dtype is not None and DataType(dtype) is not shape.dtype:
+                raise ArgumentError(f"dtype is {DataType(dtype)}, but the descriptor says {shape.dtype}.")
+            sizes = shape.shape
             if not all(isinstance(size, int) or dims.as_symbol(size) for size in sizes):
                 raise ShapeError(f"each length must be an integer or the name of an axis, but the shape is {sizes}.")
-            self._inputs[name] = self._leaf(Tensor, "input", name, TensorType(sizes, DataType(dtype)))
+            self._inputs[name] = self._leaf(Tensor, "input", name, TensorType(sizes, shape.dtype))
+            if shape.sequence_lengths is not None:
+                self._inputs[name]._node.settings = {"sequence_lengths": shape.sequence_lengths}
         return self._inputs[name]
 
     def output(self, name: str, tensor: Tensor) -> Tensor:
@@ -137,11 +152,88 @@ class Graph:
             self._outputs[name] = self._member(tensor)
         return tensor
 
-    def node(self, layer: Callable[..., Any], sources: Tensor | Sequence[Tensor]) -> Any:
-        """Add `layer` with one source or a list of them, and return its result: `layer(*sources)`."""
+    def node(
+        self,
+        layer: Callable[..., Any],
+        sources: Tensor | Sequence[Tensor],
+        disable_update: bool = False,
+        loss_labels: Tensor | None = None,
+    ) -> Any:
+        """Add `layer` with one source or a list of them, and return its result: `layer(*sources)`.
+
+        `disable_update` freezes the parameters that the layer uses; gradients still pass through it. `loss_labels`
+        goes to a loss layer as `labels=`.
+        """
         if not callable(layer) or isinstance(layer, type):
             raise DataTypeError(f"expected a layer, such as fr.layers.Softmax(), but got {layer!r}.")
-        return layer(*map(self._member, sources if isinstance(sources, Sequence) else [sources]))
+        given = self._members(sources if isinstance(sources, Sequence) else [sources])
+        labels = {} if loss_labels is None else {"labels": self._member(loss_labels)}
+        freezing, first = flag("disable_update", disable_update), len(self._nodes)
+        results = call(layer, *given, **labels)
+        if freezing:
+            used = {x for node in self._nodes[first:] for x in (*node.sources, *node.results)} - {*given, loss_labels}
+            Parameters({x.name: x for x in used if isinstance(x, Parameter)}).freeze()
+        return results
+
+    def __call__(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        training: bool = True,
+        **named: Any,
+    ) -> dict[str, Tensor]:
+        """Add this graph to that of the tensors given for its inputs, and return its outputs there by name.
+
+        Inputs come as keywords or in a mapping. The two graphs share the parameters, whose names in the other start
+        with `name` and a dot. With `training=False` the added part always runs in inference mode.
+        """
+        from ferrule.graph.copying import inline
+
+        if not isinstance(inputs, Mapping | None):
+            raise DataTypeError(f"a graph takes its inputs {listing(self._inputs)} by name, as keywords or a mapping.")
+        if twice := named.keys() & (inputs or {}).keys():
+            raise ArgumentError(f"input {listing(sorted(twice))} is given twice.")
+        return inline(self, {**(inputs or {}), **named}, name, flag("training", training))
+
+    def copy(self) -> Graph:
+        """The same network with the same seed, and with weights of its own that start at the present values."""
+        from ferrule.graph.copying import copy
+
+        return copy(self)
+
+    def extract(self, outputs: Chosen, inputs: Chosen | None = None) -> Graph:
+        """A new graph of just what `outputs` need, which shares its weights with this one.
+
+        `outputs` is a tensor or a name in `tensors`, a list of those, or a mapping from new names to them. The tensors
+        in `inputs`, given likewise, become inputs, and what lies before them is left out.
+        """
+        from ferrule.graph.copying import extract
+
+        return extract(self, outputs, inputs)
+
+    def substitute(self, old: Tensor | str, new: Tensor | str) -> None:
+        """Change this graph: all that reads `old`, outputs too, reads `new` instead, except what `new` itself needs.
+
+        Another shape or type is carried on to the tensors that follow. Make new executables afterwards.
+        """
+        from ferrule.graph.substitution import substitute
+
+        with self._locked():
+            substitute(self, *(self.tensors[x] if isinstance(x, str) else self._member(x) for x in (old, new)))
+
+    def summary(self) -> str:
+        """A table of the layers and other operations, with their results and their numbers of parameters."""
+        from ferrule.graph.describing import summary
+
+        return summary(self)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language. An edge that no gradient crosses, into a `detach`, is dashed."""
+        from ferrule.graph.describing import to_dot
+
+        return to_dot(self)
 
     def parameter(
         self,
@@ -283,20 +375,36 @@ class Graph:
         return {symbol.name for x in self._inputs.values() for symbol in map(dims.as_symbol, x.shape) if symbol}
 
     def _apply(self, operation: str, sources: Sequence[Tensor], settings: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        node = Node(len(self._nodes), operation, tuple(sources), settings, self._scope, self._training, call=self._call)
+        return self._append(Node(0, operation, tuple(sources), settings, self._scope, self._training))
+
+    def _append(self, node: Node, types: Sequence[TensorType] | None = None) -> tuple[Tensor, ...]:
+        """Add `node`. Unless the `types` of its results are known, it is checked and they are inferred."""
         if (axes := node.named_axes()) and (unknown := axes - self._axes()):
             raise UnknownNameError(
                 f"no input has the axis {listing(sorted(unknown))}. The named axes are {listing(sorted(self._axes()))}."
             )
-        node.results = tuple(Tensor(self, node, result) for result in result_types(node))
-        self._nodes.append(node)
+        node.results = tuple(Tensor(self, node, result) for result in types or result_types(node))
+        self._enter(node)
         return node.results
 
     def _leaf(self, kind: type[Tensor], operation: str, name: str, type: TensorType, payload: object = None) -> Tensor:
-        node = Node(len(self._nodes), operation, (), {}, name, payload=payload, call=self._call)
+        node = Node(0, operation, (), {}, name, payload=payload)
         node.results = (kind(self, node, type),)
-        self._nodes.append(node)
+        self._enter(node)
         return node.results[0]
+
+    def _enter(self, node: Node) -> None:
+        node.number, node.stream, node.call = len(self._nodes), len(self._nodes) + self._skipped_streams, self._call
+        self._nodes.append(node)
+
+    def _settle_streams(self) -> None:
+        """After nodes have been given the streams that they had elsewhere, keep later ones clear of those."""
+        self._skipped_streams = max([0, *(node.stream + 1 - len(self._nodes) for node in self._nodes)])
+
+    def _reserve_names(self, names: Iterable[str]) -> None:
+        """Keep layers that are added later clear of each of `names`, and of the blocks that it lies in."""
+        paths = (name.split(".") for name in dict.fromkeys(names))
+        self._layer_names |= {".".join(path[:length]): None for path in paths for length in range(len(path) + 1)}
 
     def _new_slot(self, name: str, shape: Sequence[Dim], dtype: DataType | str, init: Any) -> Slot:
         with blaming(name):
@@ -317,10 +425,12 @@ class Graph:
         return weight
 
     def _adopt_weight(self, weight: Weight) -> Parameter:
-        stored = TensorType(weight.storage.shape, weight.storage.dtype)
-        parameter: Parameter = self._adopt(self._parameters, Parameter, "parameter", weight, stored)
-        self._all_guards.add(weight.storage.guard)
-        return parameter
+        """A weight is one parameter of a graph, under the name by which it came first."""
+        if weight.identity not in self._adopted:
+            stored = TensorType(weight.storage.shape, weight.storage.dtype)
+            self._adopted[weight.identity] = self._adopt(self._parameters, Parameter, "parameter", weight, stored)
+            self._all_guards.add(weight.storage.guard)
+        return self._adopted[weight.identity]
 
     def _adopt_slot(self, slot: Slot) -> Tensor:
         state: Tensor = self._adopt(self._states, Tensor, "state", slot, TensorType(slot.shape, slot.dtype))
@@ -334,7 +444,7 @@ class Graph:
             known[payload.name] = self._leaf(kind, operation, payload.name, type, payload)
         elif known[payload.name]._node.payload is not payload:
             raise ArgumentError(
-                f"the graph has another {operation} called {payload.name!r}. Give each layer its own name."
+                f"the graph has another {operation} called {payload.name!r}. Give each layer or inlined graph its own name."
             )
         return known[payload.name]
 
@@ -343,7 +453,7 @@ class Graph:
         """Add nodes for the layer called `scope`. If that fails, the graph is left as it was."""
         outer = self._scope, self._training, self._call
         tables: list[Any] = [self._inputs, self._outputs, self._parameters, self._states, self._assignments]
-        tables += [self._labels, self._layer_results]
+        tables += [self._adopted, self._labels, self._layer_results]
         nodes, calls, sizes = len(self._nodes), len(self._calls), [len(table) for table in tables]
         self._scope, self._training = scope, self._training and training
         try:

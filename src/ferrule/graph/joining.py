@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.core import dims
 from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, along, apply, apply_many, tensors
+from ferrule.graph.tensor import Tensor, along, apply, apply_many, lengths, tensors
 from ferrule.ir import joining
 from ferrule.ir.value import Value, equality
 from ferrule.ir.views import assume_shape, require, reshape
@@ -37,6 +38,20 @@ def split(x: Tensor, indices_or_sections: int | Sequence[Dim] | HostArray, axis:
         return [x[(*[slice(None)] * axis, slice(*cut))] for cut in cuts]
     count = integer("the number of sections", indices_or_sections, least=1)
     return list(apply_many("split", x, lengths=(x.shape[axis] // count,) * count, axis=axis))
+
+
+def checked_sections(sections: int | Sequence[Dim]) -> int | Shape:
+    return lengths(sections) if isinstance(sections, tuple | list) else integer("sections", sections, least=1)
+
+
+def chunks(x: Tensor, sections: int | Sequence[Dim], axis: int) -> list[Tensor]:
+    """What the layer `Split` gives."""
+    x, axis = along(x, integer("axis", axis))
+    sections, extent = checked_sections(sections), x.shape[axis]
+    if isinstance(sections, int):
+        cuts = [dims.minimum(number * dims.ceildiv(extent, sections), extent) for number in range(sections)]
+        sections = tuple(stop - start for start, stop in pairwise([*cuts, extent]) if stop != start or extent == 0)
+    return list(apply_many("split", x, lengths=sections, axis=axis))
 
 
 def _parts(parts: Sequence[Any]) -> list[Tensor]:

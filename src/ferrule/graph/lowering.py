@@ -156,13 +156,18 @@ class _NodeContext:
         return self.lowering.training and self.node.training
 
     def random_key(self, seed: int | None = None) -> Value:
-        return random.derive(self.lowering.random_key(seed), self.node.number)
+        return random.derive(self.lowering.random_key(seed), self.node.stream)
 
     def is_frozen(self, parameter: Value) -> bool:
-        return self.lowering.weights[parameter].frozen
+        return self._weight(parameter).frozen
 
     def update(self, parameter: Value, change: Callable[[Value], Value]) -> None:
-        if self.lowering.weights[parameter].quantized:
+        if self._weight(parameter).quantized:
             raise ArgumentError("the layer changes its weight as it runs, so that cannot be quantized.")
         updates = self.lowering.updates
         updates[parameter] = change(updates.get(parameter, parameter))
+
+    def _weight(self, parameter: Value) -> Weight:
+        if parameter not in self.lowering.weights:
+            raise ArgumentError("the layer changes a parameter as it runs, so no other tensor can take its place.")
+        return self.lowering.weights[parameter]

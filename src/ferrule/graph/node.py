@@ -30,7 +30,8 @@ class Node:
     """Node `number` of its graph, added by the layer called `name`. Unless `training`, it runs in inference mode.
 
     The leaves `input`, `parameter`, `state` and `constant` are not in the registry; the last three have a `payload`.
-    `call` is the innermost call of a layer that the node belongs to.
+    `call` is the innermost call of a layer that the node belongs to. `stream` tells its random numbers from those of
+    other nodes, and stays the same when its `number` changes.
     """
 
     number: int
@@ -42,6 +43,7 @@ class Node:
     payload: Any = None
     results: tuple[Tensor, ...] = ()
     call: Call | None = None
+    stream: int = 0
 
     @property
     def label(self) -> str:

@@ -16,7 +16,7 @@ from ferrule.graph.named import Named
 from ferrule.graph.tensor import Tensor
 from ferrule.quantization.array import QuantizedArray
 from ferrule.quantization.schemes import Scheme, checked_scheme, quantize
-from ferrule.runtime.storage import Storage
+from ferrule.runtime.storage import Guard, Storage
 
 
 class Weight:
@@ -26,16 +26,32 @@ class Weight:
     read that, and the storage holds no floats unless someone reads it.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "name")  # The name alone is not in the dictionary, which `renamed` shares.
+
     freezes: ClassVar[int] = 0
     """Counts every change of `frozen` or `quantized`, anywhere, so that an executable sees quickly that there was none."""
 
     def __init__(self, name: str, storage: Storage, *, statistic: bool = False, frozen: bool = False) -> None:
         self.name, self.storage, self.statistic, self.frozen = name, storage, statistic, frozen
         self.quantized: QuantizedArray | None = None
+        self.identity = object()
 
     @property
     def trainable(self) -> bool:
         return self.storage.dtype.is_float and not (self.frozen or self.statistic or self.quantized)
+
+    def renamed(self, name: str) -> Weight:
+        """This weight under another name. What is done to one is done to both."""
+        alias = Weight(name, self.storage)
+        alias.__dict__ = vars(self)
+        return alias
+
+    def copied(self, guard: Guard) -> Weight:
+        """A weight of its own with the same name, settings and present values."""
+        twin = Weight(self.name, Storage(self.storage.shape, self.storage.dtype, self.storage.read, guard))
+        vars(twin).update(vars(self), storage=twin.storage, identity=twin.identity)
+        twin.write(self.read())
+        return twin
 
     def read(self) -> HostArray | QuantizedArray:
         """The values, which no later step changes."""
@@ -98,6 +114,11 @@ class Parameter(Tensor):
     def quantized(self) -> QuantizedArray | None:
         """Its codes and scales, if it is quantized."""
         return self._weight.quantized
+
+    @property
+    def has_valid_numerics(self) -> bool:
+        """Whether none of its newest values is NaN or infinite."""
+        return bool(np.isfinite(self.numpy()).all())
 
     def numpy(self) -> HostArray:
         """A copy of the newest values, dequantized if need be."""

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.arguments import integer, text
 from ferrule.core.dtypes import DataType, Number
-from ferrule.core.errors import DataTypeError, FerruleError, UnknownNameError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, UnknownNameError, blaming, listing
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.graph import Graph
@@ -94,6 +94,7 @@ class Runner:
         unfused = CompilationOption.DISABLE_LAYER_FUSION in self._options
         self._site = Site(backend_of(self._device), threads, graph._guard, [Optimization.FUSE] * unfused)
         self._states: dict[str, Storage] = {}
+        self._revision = graph._revision
         self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
 
     @property
@@ -153,6 +154,8 @@ class Runner:
         return self._states.setdefault(slot.name, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
 
     def _lowering(self, *, training: bool) -> Lowering:
+        if self._revision != self._graph._revision:
+            raise ArgumentError("substitute has changed the graph since this executable was made. Make a new one.")
         return Lowering(self._graph, self._own_state, self._randomness, self._precision, training=training)
 
     def _named(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

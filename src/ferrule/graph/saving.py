@@ -1,18 +1,21 @@
 """A graph as JSON and arrays, and back. docs/files.md describes the format."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule.core import dims
+from ferrule.core.arguments import integer
 from ferrule.core.dims import Symbolic
 from ferrule.core.errors import ArgumentError, FileFormatError
+from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Graph
-from ferrule.graph.node import Node
+from ferrule.graph.node import Call, Node
 from ferrule.graph.operations import OPERATIONS
+from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.tensor import Tensor
 
 
@@ -44,21 +47,40 @@ def referent(graph: Graph, place: list[int]) -> Tensor:
 
 def describe_graph(graph: Graph) -> tuple[dict[str, Any], Arrays]:
     arrays: Arrays = {}
+    layers = {id(layer): number for number, layer in enumerate(graph.layers)}
+    calls = {None: None} | {call: number for number, call in enumerate(graph._calls)}
     description = {
         "seed": graph.seed,
         "dtype": graph._dtype,
-        "nodes": [_describe_node(node, arrays) for node in graph._nodes],
+        "nodes": [_describe_node(node, arrays) | _describe_place(node, calls) for node in graph._nodes],
         "outputs": {name: reference(tensor) for name, tensor in graph.outputs.items()},
         "assignments": [[reference(state), reference(value)] for state, value in graph._assignments.items()],
+        "labels": {name: reference(tensor) for name, tensor in graph._labels.items()},
+        "layers": [
+            {"kind": kind_of(layer), "label": label_of(layer), "debugged": layer.is_debugging_enabled}
+            for layer in graph.layers
+        ],
+        "calls": [_describe_call(call, layers[id(call.layer)], calls[call.parent]) for call in graph._calls],
     }
     return {"graph": description}, arrays
+
+
+def _describe_call(call: Call, layer: int, parent: int | None) -> dict[str, Any]:
+    sources, results = (list(map(reference, tensors)) for tensors in (call.sources, call.results))
+    return {"layer": layer, "name": call.name, "parent": parent, "sources": sources, "results": results}
+
+
+def _describe_place(node: Node, calls: Mapping[Call | None, int | None]) -> dict[str, Any]:
+    return ({"call": calls[node.call]} if node.call else {}) | (
+        {"stream": node.stream} if node.stream != node.number else {}
+    )
 
 
 def _describe_node(node: Node, arrays: Arrays) -> dict[str, Any]:
     record: dict[str, Any] = {"operation": node.operation, "name": node.name}
     match node.operation:
         case "input":
-            return record | {"shape": encode(node.results[0].shape), "dtype": node.results[0].dtype}
+            return record | {"shape": encode(node.results[0].shape), "dtype": node.results[0].dtype, **node.settings}
         case "parameter":
             if node.name.startswith(PRIVATE) or node.name == "__metadata__":
                 raise ArgumentError(f"a parameter called {node.name!r} cannot be saved: files reserve that name.")
@@ -86,17 +108,33 @@ def rebuild_graph(description: Mapping[str, Any], arrays: Arrays) -> Graph:
         graph.output(name, referent(graph, place))
     for state, value in saved["assignments"]:
         graph.assign(referent(graph, state), referent(graph, value))
-    # Layers that are added later must keep clear of each name, and of the blocks that it lies in.
-    paths = (node.name.split(".") for node in graph._nodes)
-    graph._layer_names = dict.fromkeys(".".join(path[:length]) for path in paths for length in range(len(path) + 1))
+    for name, place in saved.get("labels", {}).items():
+        graph._label(name, referent(graph, place))
+    _rebuild_calls(graph, saved.get("calls", ()), saved.get("layers", ()))
+    for node, record in zip(graph._nodes, saved["nodes"], strict=True):
+        node.stream = integer("stream", record.get("stream", node.number), least=0)
+        node.call = graph._calls[record["call"]] if "call" in record else None
+    graph._settle_streams()
+    graph._reserve_names(node.name for node in graph._nodes)
     return graph
+
+
+def _rebuild_calls(graph: Graph, calls: Sequence[Mapping[str, Any]], layers: Sequence[Mapping[str, Any]]) -> None:
+    made: dict[int, RecordedLayer] = {}
+    for record in calls:
+        layer = made.setdefault(record["layer"], RecordedLayer(name=record["name"], **layers[record["layer"]]))
+        sources, results = (tuple(referent(graph, place) for place in record[key]) for key in ("sources", "results"))
+        parent = None if record["parent"] is None else graph._calls[record["parent"]]
+        graph._calls.append(Call(layer, record["name"], parent, sources))
+        graph._end_call(graph._calls[-1], results)
 
 
 def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: str) -> None:
     name = record["name"]
     match record["operation"]:
         case "input":
-            graph.input(name, decode(record["shape"]), record["dtype"])
+            steps = record.get("sequence_lengths")
+            graph.input(name, TensorDescriptor(decode(record["shape"]), record["dtype"], sequence_lengths=steps))
         case "parameter":
             array = arrays[name]
             weight = graph._new_weight(name, array.shape, 0, array.dtype.name, record["statistic"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from numbers import Integral, Real
@@ -21,7 +21,10 @@ from ferrule.ir.value import TensorType
 from ferrule.runtime.feeding import host_array
 
 if TYPE_CHECKING:
+    from ferrule.graph.descriptors import TensorDescriptor
     from ferrule.graph.graph import Graph
+    from ferrule.runtime.array import Array
+    from ferrule.runtime.device import Device
 
 Axes = int | Sequence[int] | None
 _identifiers = count()
@@ -78,13 +81,50 @@ class Tensor(Operators):
         return dims.product(self.shape)
 
     @property
+    def descriptor(self) -> TensorDescriptor:
+        """Its shape and type, with the sequence lengths of an input that was declared with them."""
+        from ferrule.graph.descriptors import TensorDescriptor
+
+        declared = self._node.settings if self._node.operation == "input" else {}
+        return TensorDescriptor(self.shape, self.dtype, sequence_lengths=declared.get("sequence_lengths"))
+
+    @property
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
         return self.transpose()
 
+    def eval(self, inputs: Mapping[str, Any] | None = None, *, device: Device | str = "any") -> Array:
+        """Its value for `inputs`, in inference mode and with every state at its first value.
+
+        Each call makes an `InferenceGraph`, so use it for a look, and an executable of your own in a loop.
+        """
+        from ferrule.graph.inference import InferenceGraph
+
+        graph = self._graph
+        with graph._locked():
+            executables = graph._executables
+            inference = InferenceGraph(graph, device=device, outputs={"value": self})
+            graph._executables = executables  # A look must not change the random numbers of later executables.
+        return inference.execute({} if inputs is None else inputs)["value"]
+
     def astype(self, dtype: DataType | str) -> Tensor:
         """The values converted. Floats become integers toward zero, saturating, and NaN becomes 0."""
         return apply("cast", self, dtype=DataType(dtype))
+
+    def quantize(self, dtype: DataType | str, scale: Any, bias: Any = 0, axis: int | None = None) -> Tensor:
+        """round(x / scale) + bias as int8, uint8 or int32: ties go to even, the ends saturate, and NaN becomes 0.
+
+        `scale` and the integer `bias` are numbers or tensors. With `axis`, they may have an entry for each index.
+        """
+        from ferrule.graph.affine import quantize
+
+        return quantize(self, DataType(dtype), scale, bias, axis)
+
+    def dequantize(self, dtype: DataType | str, scale: Any, bias: Any = 0, axis: int | None = None) -> Tensor:
+        """(x - bias) * scale as floats of `dtype`, for codes from `quantize`."""
+        from ferrule.graph.affine import dequantize
+
+        return dequantize(self, DataType(dtype), scale, bias, axis)
 
     def detach(self) -> Tensor:
         """The same values, through which no gradient flows back."""

@@ -11,7 +11,7 @@ from ferrule.ir.views import full
 
 
 @dataclass(frozen=True)
-class _OlderThan:
+class OlderThan:
     """The values that were made before number `serial`, and so cannot depend on it."""
 
     serial: int
@@ -22,7 +22,7 @@ class _OlderThan:
 
 def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> list[Value | None]:
     """The gradient of each of `sources`, given that of each result in `seeds`; None where none flows."""
-    order = ancestry(seeds, _OlderThan(min((source.serial for source in sources), default=0)))
+    order = ancestry(seeds, OlderThan(min((source.serial for source in sources), default=0)))
     affected = set(sources)
     for value in order:
         if value.dtype.is_float and not affected.isdisjoint(value.operands):

@@ -98,6 +98,8 @@ class LSTM(Layer):
         fixed_length(x, -1, "features", form, least_rank=3)
         if x.ndim != 3:
             raise ShapeError(f"the input must have shape {form}, but has {x.shape}.")
+        if lengths is None and (lengths := x.descriptor.sequence_lengths) is not None and not settings["batch_first"]:
+            raise ArgumentError("an input with sequence lengths has the batch first, but batch_first is False.")
         x = x.swapaxes(0, 1) if settings["batch_first"] else x
         directions = 1 + settings["bidirectional"]
         first = self._first_states(x, state, settings["layer_count"] * directions)

@@ -1,16 +1,14 @@
 """Layers that rearrange, cut and join tensors."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
-from ferrule.core import dims
 from ferrule.core.arguments import integer, text
 from ferrule.core.dims import Dim, Symbol, Symbolic
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
-from ferrule.graph.joining import concatenate
+from ferrule.graph.joining import checked_sections, chunks, concatenate
 from ferrule.graph.layer import Layer
-from ferrule.graph.tensor import Tensor, along, apply_many, lengths, tensor
+from ferrule.graph.tensor import Tensor, lengths, tensor
 
 
 def _listed(name: str, setting: Any) -> tuple[Any, ...]:
@@ -82,19 +80,10 @@ class Split(Layer):
 
     def __init__(self, sections: int | Sequence[Dim], axis: int = 0, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        listed = isinstance(sections, tuple | list)
-        self._settings = {
-            "sections": lengths(sections) if listed else integer("sections", sections, least=1),
-            "axis": integer("axis", axis),
-        }
+        self._settings = {"sections": checked_sections(sections), "axis": integer("axis", axis)}
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        x, axis = along(x, self._settings["axis"])
-        sections, extent = self._settings["sections"], x.shape[axis]
-        if isinstance(sections, int):
-            cuts = [dims.minimum(number * dims.ceildiv(extent, sections), extent) for number in range(sections)]
-            sections = tuple(stop - start for start, stop in pairwise([*cuts, extent]) if stop != start or extent == 0)
-        return list(apply_many("split", x, lengths=sections, axis=axis))
+        return chunks(x, **self._settings)
 
 
 class Concatenation(Layer):

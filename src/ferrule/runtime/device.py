@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from enum import auto
 from functools import cache
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ class DeviceType(Choice):
     CPU = auto()
     GPU = auto()
     ANY = auto()
+    ANE = auto()
+    """Apple's neural engine, which is always absent."""
 
 
 class Device:
@@ -30,6 +33,8 @@ class Device:
     """
 
     def __init__(self, type: DeviceType | str = "any") -> None:
+        if isinstance(type, str) and type == DeviceType.ANE:
+            raise DeviceError("Ferrule cannot use Apple's neural engine. Choose 'cpu', 'gpu' or 'any'.")
         parts = re.fullmatch(r"(cpu|any|gpu)|gpu:(\d{1,4})", type) if isinstance(type, str) else None
         if parts is None:
             raise ArgumentError(f"device must be 'cpu', 'gpu', 'gpu:N', 'any' or a Device, but is {type!r}.")
@@ -52,6 +57,11 @@ class Device:
     def gpu() -> Device | None:
         """The first GPU, or None if none works."""
         return None if Device("any").actual_device_type is DeviceType.CPU else Device("gpu")
+
+    @staticmethod
+    def ane() -> Device | None:
+        """None, as Ferrule cannot use Apple's neural engine."""
+        return None
 
     @property
     def type(self) -> DeviceType:
@@ -81,6 +91,15 @@ class Device:
         return f"Device({str(self)!r})"
 
 
+def devices() -> list[Device]:
+    """The CPU, and then each GPU that works."""
+    found = [Device.cpu()]
+    for number in range(_gpu_count()):
+        with suppress(DeviceError):  # One that is too old does not hide those after it.
+            found.append(Device(f"gpu:{number}"))
+    return found
+
+
 def as_device(device: Device | str) -> Device:
     return device if isinstance(device, Device) else Device(device)
 
@@ -98,6 +117,18 @@ def _cpu_backend(target: str | None) -> Backend:
     from ferrule.backends.cpu.targets import choose_target
 
     return CpuBackend(choose_target(target))
+
+
+def _gpu_count() -> int:
+    from ferrule.backends.cuda.install import require_packages
+
+    try:
+        require_packages()
+        from ferrule.backends.cuda.context import count_devices
+
+        return count_devices()
+    except DeviceError:
+        return 0
 
 
 @cache

@@ -30,14 +30,18 @@ def load_library(name: str) -> ctypes.CDLL:
         raise DeviceError(f"NVIDIA's library {name} could not be loaded. {PACKAGES}") from error
 
 
-def _find_device(number: int) -> Any:
+def count_devices() -> int:
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError as error:  # What the bindings raise if they cannot find the driver's library.
         raise DeviceError(f"there is no NVIDIA driver. {HARDWARE} {PACKAGES}") from error
     if status or checked(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
         raise DeviceError(f"no GPU can be used: {status.name if status else 'the driver is too old'}. {HARDWARE}")
-    if number >= (present := checked(cu.cuDeviceGetCount())):
+    return int(checked(cu.cuDeviceGetCount()))
+
+
+def _find_device(number: int) -> Any:
+    if number >= (present := count_devices()):
         raise DeviceError(f"there is no GPU {number}: this machine has {present}, counted from 0.")
     return checked(cu.cuDeviceGet(number))
 

@@ -1,0 +1,75 @@
+"""A tensor's shape, type and sequence lengths as one value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.core import dims
+from ferrule.core.arguments import integer, text
+from ferrule.core.dims import Dim, Shape, Symbol
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import ShapeError
+from ferrule.graph.tensor import lengths
+from ferrule.runtime.feeding import host_array
+
+
+@dataclass(frozen=True, init=False)
+class TensorDescriptor:
+    """What `Tensor.descriptor` gives, and what `Graph.input` takes in place of a shape and a type.
+
+    A string in `shape` names an axis. With `sequence_lengths`, the shape starts with (batch, steps), and each sample
+    is padded at the end. An `LSTM` that is called on such an input uses those lengths.
+    """
+
+    shape: Shape
+    dtype: DataType
+    sequence_lengths: tuple[int, ...] | None
+
+    def __init__(
+        self, shape: Sequence[Dim | str], dtype: DataType | str = "float32", *, sequence_lengths: Any = None
+    ) -> None:
+        items = shape if isinstance(shape, tuple | list) else [shape]
+        sizes = lengths([Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in items])
+        steps = None if sequence_lengths is None else _checked(sequence_lengths, sizes)
+        vars(self).update(shape=sizes, dtype=DataType(dtype), sequence_lengths=steps)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def strides(self) -> Shape:
+        """The bytes from one element to the next along each axis, in row-major order."""
+        return tuple(dims.product(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(self.ndim))
+
+    @property
+    def nbytes(self) -> Dim:
+        """The bytes of all elements."""
+        return dims.product(self.shape) * self.dtype.itemsize
+
+    @property
+    def sorted_sequences(self) -> bool:
+        """Whether there are sequence lengths, and the longest come first."""
+        steps = self.sequence_lengths
+        return steps is not None and list(steps) == sorted(steps, reverse=True)
+
+    @property
+    def batch_size_per_sequence_step(self) -> tuple[int, ...] | None:
+        """For each step of the longest sequence, how many sequences have it. None without sequence lengths."""
+        if (steps := self.sequence_lengths) is None:
+            return None
+        return tuple(sum(length > step for length in steps) for step in range(max(steps, default=0)))
+
+
+def _checked(sequence_lengths: Any, shape: Shape) -> tuple[int, ...]:
+    given = host_array(sequence_lengths)
+    if len(shape) < 2 or given.shape != shape[:1] or not isinstance(shape[1], int):
+        raise ShapeError(
+            f"sequence_lengths needs one length for each sample of a fixed shape (batch, steps, ...), but has shape "
+            f"{given.shape} for {shape}. Lengths that change from call to call are an input of their own."
+        )
+    steps = tuple(integer("a sequence length", length, least=0) for length in given.tolist())
+    if max(steps, default=0) > shape[1]:
+        raise ShapeError(f"a sequence has length {max(steps)}, but the shape {shape} has only {shape[1]} steps.")
+    return steps
