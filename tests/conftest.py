@@ -17,7 +17,7 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 def _cpu_targets():
     """Those that the host can run. Without AVX-512, LLVM splits that schedule's vectors into narrower ones."""
     native, widest = targets.host_targets(), targets.TARGETS["avx512"]
-    if widest in native:
+    if any(target.name == widest.name for target in native):
         return native
     return (
         *native,

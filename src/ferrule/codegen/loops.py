@@ -7,6 +7,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from functools import reduce
+from ferrule.lang.math import across_lanes
 from ferrule.codegen.axes import Axis, visit
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.codegen.nest import Nest, choose_nest
@@ -146,10 +148,4 @@ def _one_pass(
 
 
 def _across_lanes(total: Total, parts: Sequence[Value]) -> Value:
-    combined, *others = parts
-    for other in others:
-        combined = total.combine(combined, other)
-    distance = combined.kernel.lanes
-    while distance := distance // 2:
-        combined = total.combine(combined, combined.exchange(distance))
-    return combined.first()
+    return across_lanes(total.combine, reduce(total.combine, parts)).first()

@@ -12,3 +12,5 @@ class Precision(Choice):
     TF32 = auto()
     BFLOAT16 = auto()
     FLOAT16 = auto()
+    INT8 = auto()
+    """As float32, except that a product with quantized weights may round its activations to 8 bits."""

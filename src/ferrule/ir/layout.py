@@ -116,6 +116,22 @@ class Recompute(Inline):
 
 
 @dataclass(frozen=True)
+class Transient(Inline):
+    """The operand. What follows from it is computed in each run rather than prepared, and once for each `use`."""
+
+    use: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def element(self, y: Value, index: Shape, read: Reader) -> Element:
+        return read(y.operands[0], index)
+
+    def reference(self, x: HostArray) -> HostArray:
+        return x
+
+
+@dataclass(frozen=True)
 class Result(Identity):
     """The operand, in the memory of the function's output, new state or status number `index`.
 

@@ -101,6 +101,21 @@ class Value(Operators):
         """Each lane receives the value of lane `lane ^ distance`."""
         return self.kernel.effect("exchange", (self,), self.dtype, True, distance)
 
+    def permute(self, sources: Value) -> Value:
+        """Each lane receives the value of the lane whose number it has in the int32 vector `sources`."""
+        return self.kernel.effect("permute", (self.splat(), sources.splat()), self.dtype, True)
+
+    def add_byte_products(self, unsigned: Value, signed: Value) -> Value:
+        """This running sum, which starts as 0, plus the products of the four bytes in each lane of two words.
+
+        Only `byte_products` can read it: a device may keep it in two parts of 16 bits, which must not overflow.
+        """
+        return self.kernel.effect("add_byte_products", (self, unsigned.splat(), signed.splat()), self.dtype, True)
+
+    def byte_products(self) -> Value:
+        """The int32 that this result of `add_byte_products` stands for."""
+        return self.kernel.effect("byte_products", (self,), self.dtype, True)
+
     def first(self) -> Value:
         """Lane 0, as a scalar."""
         return self.kernel.effect("first", (self,), self.dtype, False)
@@ -122,6 +137,10 @@ class Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         return Pointer(k.pure("offset", (self.address, k.index(offset)), self.dtype, False), self.readonly)
+
+    def as_type(self, dtype: DataType) -> Pointer:
+        """The same address, of elements of another type for which it is aligned."""
+        return Pointer(self.address.kernel.pure("retype", (self.address,), dtype, False), self.readonly)
 
     def load(self, mask: Value | None = None) -> Value:
         """One element, or 0 without touching memory if the scalar `mask` is false."""

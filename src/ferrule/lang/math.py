@@ -47,6 +47,14 @@ def minimum(a: Value, b: Value) -> Value:
     return is_nan(a).select(a, smaller) if a.dtype.is_float else smaller
 
 
+def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """All lanes of `x` combined, in every lane."""
+    distance = x.kernel.lanes
+    while distance := distance // 2:
+        x = combine(x, x.exchange(distance))
+    return x
+
+
 def clamp(x: Value, low: Number, high: Number) -> Value:
     """`x` limited to a range. NaN stays NaN."""
     x = (x < low).select(low, x)

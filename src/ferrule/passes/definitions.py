@@ -8,7 +8,7 @@ from ferrule.core.errors import CompilerError
 from ferrule.ir.elements import Element, Inline, Read, Scheduled
 from ferrule.ir.function import Function
 from ferrule.ir.groups import index_symbols, slowest_first
-from ferrule.ir.layout import Layout
+from ferrule.ir.layout import Layout, Transient
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.parts import Bundle
 from ferrule.ir.value import Value
@@ -95,7 +95,7 @@ def _unchanging(function: Function, placement: Placement) -> set[Value]:
     """The values that depend on no input, no named axis, and no state that the function changes."""
     fixed: set[Value] = set()
     for value in function.values:
-        if isinstance(value.op, Bundle):
+        if isinstance(value.op, Bundle | Transient):
             settled = False
         elif value.operands:
             settled = fixed.issuperset(value.operands) and value not in placement.homes

@@ -9,6 +9,8 @@ from ferrule.backends.cpu.emitter import emit
 from ferrule.backends.cpu.gemm import trace_contraction
 from ferrule.backends.cpu.launcher import LoadedProgram
 from ferrule.backends.cpu.legalize import legalize
+from ferrule.backends.cpu.quantized import PackedProduct, trace_packed_product
+from ferrule.backends.cpu.rounding import RoundBlocks, trace_rounding
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
@@ -23,7 +25,7 @@ from ferrule.target.program import Buffer, Launch, Program
 class CpuCompiler:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.identity = f"{target.name}, {jit.VERSION}"
+        self.identity = f"{target.name} with {' '.join(target.features)}, {jit.VERSION}"
         self.grid = Grid(
             lanes=target.lanes,
             task_elements=8192,
@@ -34,7 +36,11 @@ class CpuCompiler:
             narrow_indices=False,
             spare_bytes=0,
         )
-        self.schedules: Schedules = {Contraction: partial(trace_contraction, target=target)}
+        self.schedules: Schedules = {
+            Contraction: partial(trace_contraction, target=target),
+            PackedProduct: partial(trace_packed_product, target=target),
+            RoundBlocks: trace_rounding,
+        }
 
     def legalize(self, value: Value, precision: Precision) -> Value | None:
         return legalize(value, self.target, precision)
@@ -44,7 +50,7 @@ class CpuCompiler:
 
     def generate(self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None) -> tuple[Launch, str]:
         frame = Frame(group, buffers, self.grid)
-        return frame.finish(*trace_group(frame, self.schedules), partial(emit, tuning=self.target.tuning))
+        return frame.finish(*trace_group(frame, self.schedules), partial(emit, target=self.target))
 
     def units(self, sources: Sequence[str]) -> list[str]:
         return list(sources)  # LLVM starts quickly, and other programs can reuse a kernel that stands alone.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 
 from ferrule.backends.cpu.jit import link_probe
+from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import NAME
 from ferrule.core.dtypes import DataType, Number
 from ferrule.lang.kernel import Block, Branch, Kernel, Loop, Value, Variable
@@ -29,11 +30,16 @@ INSTRUCTIONS = {
 }
 # `fmuladd` rather than `fma`, which without the instruction is a library call for each lane.
 INTRINSICS = {"fma": "fmuladd", "absolute": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
-ADDRESSES = frozenset({"pointer", "scratch", "offset"})
+BYTE_DOTS = {"vnni": "llvm.x86.avx512.vpdpbusd.{bits}", "sdot": "llvm.aarch64.neon.sdot.v4i32.v16i8"}
+PAIRED_DOTS = {  # By lanes.
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+ADDRESSES = frozenset({"pointer", "scratch", "offset", "retype"})
 
 
-def emit(kernel: Kernel, tuning: str) -> str:
-    return _Printer(kernel).text(tuning)
+def emit(kernel: Kernel, target: Target) -> str:
+    return _Printer(kernel, target).text()
 
 
 def _element_type(dtype: DataType) -> str:
@@ -53,8 +59,8 @@ def _always(mask: Value) -> bool:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
         self.lanes = kernel.lanes
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -63,7 +69,8 @@ class _Printer:
         self.label = "entry"
         self.numbers = count()
 
-    def text(self, tuning: str) -> str:
+    def text(self) -> str:
+        tuning = self.target.tuning
         self.block(self.kernel.body)
         return "\n".join(
             [
@@ -217,6 +224,8 @@ class _Printer:
                 return ""
             case "read":
                 return self.variables[value.detail]
+            case "retype":
+                return self.name(operands[0])
             case "offset":
                 return self.let(f"getelementptr {_element_type(value.dtype)}, {', '.join(map(self.typed, operands))}")
             case "load" | "load_strided" | "gather":
@@ -233,6 +242,12 @@ class _Printer:
             case "exchange":
                 order = self.sequence(DataType.INT32, (lane ^ value.detail for lane in range(self.lanes)))
                 return self.let(f"shufflevector {self.typed(operands[0])}, {kind} poison, <{self.lanes} x i32> {order}")
+            case "permute":  # LLVM makes one instruction of this where there is one.
+                sources = (self.extract(operands[1], lane) for lane in range(self.lanes))
+                picks = (self.let(f"extractelement {self.typed(operands[0])}, i32 {source}") for source in sources)
+                return self.assemble(value, picks)
+            case "add_byte_products" | "byte_products":
+                return self.byte_dot(value)
             case "select":
                 return self.let(f"select {', '.join(map(self.typed, operands))}")
             case "bitcast":
@@ -262,6 +277,23 @@ class _Printer:
             for lane in range(self.lanes if value.vector else 1)
         ]
         return self.assemble(value, results) if value.vector else results[0]
+
+    def byte_dot(self, value: Value) -> str:
+        words, pairs, octets = (f"<{self.lanes * 32 // bits} x i{bits}>" for bits in (32, 16, 8))
+
+        def viewed(kind: str, operand: Value) -> tuple[str, str]:
+            return kind, self.let(f"bitcast {self.typed(operand)} to {kind}")
+
+        (total, *factors), instruction = value.operands, self.target.byte_dot
+        terms = [viewed(octets, factor) for factor in factors]
+        if instruction != "maddubs":
+            function = BYTE_DOTS[instruction].format(bits=32 * self.lanes)
+            return self.call(words, function, [(words, self.name(total)), *terms]) if terms else self.name(total)
+        multiply_bytes, multiply_pairs = PAIRED_DOTS[self.lanes]
+        if not terms:
+            return self.call(words, multiply_pairs, [viewed(pairs, total), (pairs, "splat (i16 1)")])
+        added = self.let(f"add {' '.join(viewed(pairs, total))}, {self.call(pairs, multiply_bytes, terms)}")
+        return self.let(f"bitcast {pairs} {added} to {words}")
 
     # Memory
 

@@ -14,6 +14,8 @@ from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap
+from ferrule.backends.cpu.quantized import packed_product
+from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
 from ferrule.ir.views import (
     Broadcast,
@@ -35,6 +37,8 @@ NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's
 
 
 def legalize(value: Value, target: Target, precision: Precision) -> Value | None:
+    if isinstance(value.op, QuantizedMatMul):
+        return packed_product(target, value.op, value.operands[0], value.operands[1:])
     if not (isinstance(value.op, MatMul | Convolving) and value.dtype.is_float):
         return None
     first, second = value.operands

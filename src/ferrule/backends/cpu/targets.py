@@ -1,6 +1,6 @@
 """What the schedules need to know of an instruction set, and which one to use on this host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -28,7 +28,17 @@ class Target:
     cache_bytes: int
     """The smallest second-level cache that such a core has."""
 
+    @property
+    def byte_dot(self) -> str:
+        """The instruction that multiplies and sums the bytes in each lane of a whole vector, if there is one."""
+        return next((name for feature, name in BYTE_DOTS[self.lanes] if feature in self.features), "")
 
+
+BYTE_DOTS = {  # By lanes, the better first: a feature, and its instruction.
+    16: (("avx512vnni", "vnni"), ("avx512bw", "maddubs")),
+    8: (("avxvnni", "vnni"), ("avx2", "maddubs")),
+    4: (("dotprod", "sdot"),),
+}
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = {
@@ -59,10 +69,18 @@ def host_architecture() -> str:
 
 @cache
 def host_targets() -> tuple[Target, ...]:
-    """The targets that this host can run, the best first."""
+    """The targets that this host can run, the best first, each with the best dot product that it has."""
     candidates = [target for target in TARGETS.values() if target.architecture == host_architecture()]
-    present = llvm.get_host_cpu_features() if any(target.features for target in candidates) else {}
-    return tuple(target for target in candidates if all(present.get(feature) for feature in target.features))
+    try:
+        present = {feature for feature, has in llvm.get_host_cpu_features().items() if has}
+    except RuntimeError:  # LLVM cannot tell on every ARM system, where no target needs any.
+        present = set()
+
+    def extended(target: Target) -> Target:
+        best = [feature for feature, _ in BYTE_DOTS[target.lanes][:1] if feature in present]
+        return replace(target, features=(*target.features, *best))
+
+    return tuple(extended(target) for target in candidates if present.issuperset(target.features))
 
 
 def choose_target(name: str | None) -> Target:

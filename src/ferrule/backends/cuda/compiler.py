@@ -8,6 +8,7 @@ from ferrule.backends.cuda.emitter import LANES, emit
 from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
 from ferrule.backends.cuda.outers import Outers, trace_outers
+from ferrule.backends.cuda.quantized import PackedDots, trace_packed_dots
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
@@ -17,7 +18,7 @@ from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
 from ferrule.target.program import Buffer, Launch
 
-SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers}
+SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers, PackedDots: trace_packed_dots}
 
 
 class CudaCompiler:

@@ -6,6 +6,7 @@ lanes divide the depth among them: each sums its share for a whole tile, and the
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.core import dims
@@ -58,7 +59,7 @@ def trace_dots(frame: Frame) -> tuple[Dim, Dim]:
         sums = [lang.Variable(k.constant(0, y.dtype, vector=True)) for _ in range(height * COLUMNS)]
         indexer.sweep(depth, frame.grid.vectors, multiply)
         spots = []
-        for number, total in enumerate(_spread_totals([total.value for total in sums])):
+        for number, total in enumerate(spread_totals([total.value for total in sums])):
             element = number * k.lanes + indexer.lane.dim
             row, column = top + element // COLUMNS, left + element % COLUMNS
             guards = (rows - 1 - row, columns - 1 - column)
@@ -67,7 +68,7 @@ def trace_dots(frame: Frame) -> tuple[Dim, Dim]:
     return dims.product(grid), Dots().work(y)
 
 
-def _spread_totals(vectors: list[lang.Value]) -> list[lang.Value]:
+def spread_totals(vectors: list[lang.Value]) -> list[lang.Value]:
     """The sum over the lanes of each of `vectors`: that of number n ends up in lane n % lanes of result n // lanes.
 
     Each round halves the vectors, so all of them take about as many exchanges as there are vectors.
@@ -75,7 +76,7 @@ def _spread_totals(vectors: list[lang.Value]) -> list[lang.Value]:
     k, distance = vectors[0].kernel, 1
     while distance < k.lanes:
         odd = (k.lane(DataType.INT32) & distance).differs(0)
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        pairs = zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
         vectors = [odd.select(b, a) + odd.select(a, b).exchange(distance) for a, b in pairs]
         distance *= 2
     return vectors

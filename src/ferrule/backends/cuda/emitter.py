@@ -137,6 +137,8 @@ class _Printer:
                 return f"auto {self.fresh(value)} = pointer{value.detail};"
             case "scratch":
                 return f"auto {self.fresh(value)} = ({kind}*)(scratch[warp] + {value.detail});"
+            case "retype":
+                return f"auto {self.fresh(value)} = ({kind}*){operands[0]};"
             case "offset":
                 return f"auto {self.fresh(value)} = {operands[0]} + {operands[1]};"
         return f"const {kind} {self.fresh(value)} = {self.expression(value, operands)};"
@@ -166,6 +168,8 @@ class _Printer:
                 return f"__shfl_sync(~0u, {operands[0]}, 0)"
             case "exchange":
                 return f"__shfl_xor_sync(~0u, {operands[0]}, {value.detail})"
+            case "permute":
+                return f"__shfl_sync(~0u, {operands[0]}, {operands[1]})"
             case "select":
                 return "{} ? {} : {}".format(*operands)
             case "invert":

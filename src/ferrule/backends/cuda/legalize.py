@@ -12,6 +12,8 @@ from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
+from ferrule.backends.cuda.quantized import packed_dots
+from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
 from ferrule.ir.views import Transpose, move_axis, reshape, squeeze
 from ferrule.ir.windows import Slide, Slides, padded, unpadded
@@ -26,6 +28,8 @@ def legalize(value: Value, precision: Precision) -> Value | None:
     match value.op:
         case MatMul() if value.dtype.is_float:
             return _matmul(value.operands[0], value.operands[1], dims.bound(value.size))
+        case QuantizedMatMul() as op:
+            return packed_dots(op, value.operands[0], value.operands[1:])
         case Transpose(order) if order == (1, 0) and value.operands[0].op in (Gemm(True, False), Outers()):
             # The gradient of a weight that is used transposed. Swapping its factors gives the weight's own layout.
             return value.operands[0].op(*reversed(value.operands[0].operands))

@@ -1,0 +1,75 @@
+"""Using quantized matrices without dequantizing the whole of them."""
+
+from dataclasses import replace
+
+from ferrule.core.dtypes import DataType
+from ferrule.core.precision import Precision
+from ferrule.ir.elementwise import Cast, cast
+from ferrule.ir.embedding import Embed
+from ferrule.ir.function import Function
+from ferrule.ir.indexing import Gather
+from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.quantized import Dequantize
+from ferrule.ir.quantized_product import QuantizedMatMul
+from ferrule.ir.value import Value
+from ferrule.ir.views import Broadcast, Identity, Reshape, Transpose, reshape
+from ferrule.passes.rewrite import rewrite
+
+
+def keep_packed(function: Function) -> Function:
+    """Give products and lookups the codes themselves. Nothing else has a use for `Precision.INT8`, which ends here."""
+    rounds = function.precision is Precision.INT8
+    if any(isinstance(value.op, Dequantize) for value in function.values):
+        function = rewrite(function, [lambda value: multiply_packed(value, rounds), look_up_packed])
+    return replace(function, precision=Precision.FLOAT32) if rounds else function
+
+
+def _packed(x: Value) -> tuple[Value, bool] | None:
+    """The `Dequantize` that is each matrix of `x`, and whether it is transposed. Its rounding to 16 bits is dropped."""
+    transposed = False
+    while not isinstance(x.op, Dequantize):
+        if x.ndim < 2 or not x.dtype.is_float:
+            return None
+        match x.op:
+            case Transpose(order) if set(order[-2:]) == {x.ndim - 2, x.ndim - 1}:
+                transposed ^= order[-1] != x.ndim - 1
+            case Cast() | Identity() | Reshape() | Broadcast() if x.operands[0].shape[-2:] == x.shape[-2:]:
+                pass
+            case _:
+                return None
+        (x,) = x.operands
+    return x, transposed
+
+
+def multiply_packed(value: Value, rounds: bool) -> Value | None:
+    if not (isinstance(value.op, MatMul) and value.dtype is DataType.FLOAT32):
+        return None
+
+    def product(a: Value, w: Value, transposed: bool) -> Value:
+        assert isinstance(w.op, Dequantize)
+        rows = reshape(a, (a.size // a.shape[-1], a.shape[-1]))
+        y = QuantizedMatMul(w.op.packing, transposed, rounds)(rows, *w.operands)
+        return reshape(y, (*a.shape[:-1], y.shape[1]))
+
+    a, b = value.operands
+    if a.size == 0 or b.size == 0:
+        return None
+    if found := _packed(b):
+        return product(a, *found)
+    if found := _packed(a):
+        return swap(product(swap(b), found[0], not found[1]))
+    return None
+
+
+def look_up_packed(value: Value) -> Value | None:
+    """Rows of a quantized matrix are the matrix of those rows of its parts."""
+    if not (value.op == Gather(0) or (isinstance(value.op, Embed) and value.op.max_norm is None)):
+        return None
+    table, indices = value.operands
+    found = _packed(table) if table.ndim == 2 and indices.shape[1] == 1 else None
+    if found is None or found[1]:
+        return None
+    w = found[0]
+    assert isinstance(w.op, Dequantize)
+    parts = w.op.packing.parts(w.operands).present()
+    return cast(w.op(*(x if name == "table" else Gather(0)(x, indices) for name, x in parts.items())), value.dtype)
