@@ -23,6 +23,7 @@ class Debug(IntEnum):
 class Optimization(Choice):
     """What `FERRULE_DISABLE` can switch off, to find the step that changed a result."""
 
+    RECOGNIZE = auto()
     SIMPLIFY = auto()
     SPLIT = auto()
     FUSE = auto()

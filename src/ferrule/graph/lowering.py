@@ -10,6 +10,7 @@ from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, blaming
 from ferrule.core.precision import Precision
+from ferrule.core.settings import Optimization, Settings
 from ferrule.graph.node import Node, nodes_behind
 from ferrule.graph.operations import OPERATIONS, Context
 from ferrule.ir import random
@@ -18,6 +19,8 @@ from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, State, constant, literal
 from ferrule.ir.value import TensorType, Value, originating
 from ferrule.ir.views import Identity
+from ferrule.passes.recognize import recognize
+from ferrule.passes.recognize.looking import Watched
 from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -80,6 +83,8 @@ class Lowering:
         self.updates: dict[Value, Value] = {}
         self.companions: dict[Value, Value] = {}
         self._axes: set[str] = set()
+        self._recognizing = Settings.read().enables(Optimization.RECOGNIZE)
+        self._watched = {x for node in graph._nodes if node.operation == "gradient" for x in node.sources[1:]}
 
     def lower(self, tensors: Sequence[Tensor]) -> list[Value]:
         for node in nodes_behind(tensors, self.values):
@@ -100,8 +105,14 @@ class Lowering:
             case "state":
                 return (self.state(self._own(node)),)
             case "constant":
-                return (constant(node.payload),)
-        return lower_node(node, _NodeContext(self, node), [self.values[source] for source in node.sources])
+                return (self._recognized(node.results[0], constant(node.payload)),)
+        results = lower_node(node, _NodeContext(self, node), [self.values[source] for source in node.sources])
+        return tuple(map(self._recognized, node.results, results))
+
+    def _recognized(self, tensor: Tensor, value: Value) -> Value:
+        if not self._recognizing or tensor.graph is not self.graph:  # An optimizer's formulas hold no composites.
+            return value
+        return Watched()(recognize(value)) if tensor in self._watched else recognize(value)
 
     def _weight(self, weight: Weight) -> Value:
         if packed := weight.quantized:

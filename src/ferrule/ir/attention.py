@@ -47,12 +47,16 @@ class Attention(Composite):
     - the position of the first query, an int64; with `causal`, a query sees no later key, except the last `unmasked`;
     - a key for the random numbers of `dropout`;
     - masks of the queries' rank, that broadcast to (..., queries, keys): Booleans that allow, or floats to add.
+
+    A key that a Boolean mask hides scores `hidden`. A query whose scores are all -infinity gives `zeros`, or else NaN.
     """
 
     scale: float
     causal: bool
     unmasked: int
     dropout: float
+    hidden: float = -math.inf
+    zeros: bool = True
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *others: TensorType) -> TensorType:
         return replace(q, shape=(*q.shape[:4], v.shape[3]))
@@ -111,8 +115,8 @@ class Attention(Composite):
         stacked = (*q.shape[:2], q.shape[2] * q.shape[3])
         scores = reshape(matmul(reshape(q, (*stacked, q.shape[4])), swap(k)), (*q.shape[:4], k.shape[2])) * self.scale
         for mask in (*masks, *([self._visible(k, offset + rows)] if self.causal else [])):
-            scores = where(mask, scores, -math.inf) if mask.dtype is DataType.BOOL else scores + mask
-        weights = SoftmaxOrZeros(4)(scores)
+            scores = where(mask, scores, self.hidden) if mask.dtype is DataType.BOOL else scores + mask
+        weights = (SoftmaxOrZeros if self.zeros else Softmax)(4)(scores)
         if self.dropout:  # Each query has its own stream, so that the tiles do not change the numbers.
             streams = random.derive(key, cast(rows, DataType.UINT64))
             dropped = random.bernoulli(streams, (*q.shape[:3], 1, k.shape[2]), self.dropout)
@@ -121,7 +125,7 @@ class Attention(Composite):
 
 
 def _in_tiles(x: Value) -> Value:
-    """`x` with its axis of queries cut into tiles, which become a new first axis. Zeros fill the last."""
+    """`x` with its axis of queries cut into tiles, which become a new first axis. What fills the last hides no key."""
     tiles: Dim = dims.ceildiv(x.shape[3], TILE)
-    whole = pad(x, (0,) * 5, (*x.shape[:3], tiles * TILE, x.shape[4]))
+    whole = pad(x, (0,) * 5, (*x.shape[:3], tiles * TILE, x.shape[4]), x.dtype is DataType.BOOL)
     return move_axis(reshape(whole, (*x.shape[:3], tiles, TILE, x.shape[4])), 3, 0)

@@ -12,6 +12,7 @@ from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir import elementwise as each
 from ferrule.ir import normalization
+from ferrule.ir.activations import Gelu, Silu
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.value import Value
 from ferrule.layers.sources import floats
@@ -79,11 +80,6 @@ def _clamp(x: Value, a: float, b: float) -> Value:
     return where(raised > b, b, raised)
 
 
-def _gelu_tanh(x: Value) -> Value:
-    """x * (1 + tanh(u)) / 2 is x * sigmoid(2u), which is cheaper."""
-    return x * each.sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * (x * x)))
-
-
 FUNCTIONS: Mapping[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     # Each function of x and its settings, and the defaults of those: none, a, or a and b.
     "none": (lambda x: x, ()),
@@ -104,11 +100,11 @@ FUNCTIONS: Mapping[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "soft_shrink": (lambda x, a: where(abs(x) <= a, 0, x - a * each.sign(x)), (0.5,)),
     "tanh_shrink": (lambda x: x - each.tanh(x), ()),
     "threshold": (lambda x, a, b: where(x <= a, b, x), (1, 1)),
-    "gelu": (lambda x: x * (0.5 + 0.5 * each.erf(x * math.sqrt(0.5))), ()),
-    "gelu_tanh": (_gelu_tanh, ()),
+    "gelu": (Gelu(tanh=False), ()),
+    "gelu_tanh": (Gelu(tanh=True), ()),
     "hard_swish": (lambda x: x * _saturate(x + 3, 0, 6) / 6, ()),
     "clamp": (_clamp, (1, 1)),
-    "silu": (lambda x: x * each.sigmoid(x), ()),
+    "silu": (Silu(), ()),
 }
 
 

@@ -17,8 +17,9 @@ from ferrule.ir import attention
 from ferrule.ir import elementwise as each
 from ferrule.ir.elementwise import cast
 from ferrule.ir.leaves import constant, literal
+from ferrule.ir.rotary import Rotate, paired
 from ferrule.ir.value import Value
-from ferrule.ir.views import Slice, assume_shape, broadcast, reshape
+from ferrule.ir.views import assume_shape, reshape
 from ferrule.layers.sources import fixed_length, floats
 
 FORM = "(batch, heads, length, size)"
@@ -140,15 +141,7 @@ def _rotary_embedding(context: Context, x: Value, positions: Value, *, base: flo
     batch = () if positions.ndim == 1 else (1 if positions.shape[0] == 1 else x.shape[0],)
     positions = assume_shape(positions, (*batch, length), message)
     positions = reshape(positions, (*batch, *[1] * (x.ndim - 2 - len(batch)), length, 1, 1))
-
-    def paired(pairs: int, members: int) -> tuple[int, int]:
-        return (pairs, members) if interleaved else (members, pairs)
-
-    speeds = (base ** (-np.arange(0, size, 2) / size)).astype(x.dtype.numpy).reshape(paired(size // 2, 1))
-    signs = np.array([-1, 1], x.dtype.numpy).reshape(paired(1, 2))
-    angles = cast(positions, x.dtype) * constant(speeds)
-    pairs = reshape(x, (*x.shape[:-1], *paired(size // 2, 2)))
-    outer = x.ndim - 1
-    partners = Slice((0,) * outer + paired(0, 1), (1,) * outer + paired(1, -1), pairs.shape)(pairs)
-    turned = each.fma(partners, each.sin(angles) * constant(signs), pairs * broadcast(each.cos(angles), pairs.shape))
-    return cast(reshape(turned, x.shape), dtype)
+    speeds = (base ** (-np.arange(0, size, 2) / size)).astype(x.dtype.numpy)
+    angles = cast(positions, x.dtype) * reshape(constant(speeds), paired(size // 2, 1, interleaved))
+    pairs = reshape(x, (*x.shape[:-1], *paired(size // 2, 2, interleaved)))
+    return cast(reshape(Rotate(interleaved)(pairs, each.cos(angles), each.sin(angles)), x.shape), dtype)
