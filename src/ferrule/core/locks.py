@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 
 def after_fork(action: Callable[[], None]) -> None:
@@ -16,13 +17,16 @@ class Lock:
     """A re-entrant lock, used as `with lock.held:`, that starts out free in a forked child."""
 
     def __init__(self) -> None:
-        self.held = threading.RLock()
+        self.renew()
         _locks.add(self)
+
+    def renew(self) -> None:
+        self.held: AbstractContextManager[object] = threading.RLock()
 
 
 def _renew_all() -> None:
     for lock in _locks:
-        lock.held = threading.RLock()
+        lock.renew()
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()

@@ -30,7 +30,8 @@ from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
 from ferrule.quantization.array import QuantizedArray
 from ferrule.runtime.feeding import host_array
-from ferrule.runtime.storage import Guard, Storage, combine
+from ferrule.runtime.guards import Guard, combine
+from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from ferrule.graph.layer import Layer

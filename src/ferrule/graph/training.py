@@ -93,7 +93,7 @@ class TrainingGraph(Runner):
             return self._routine(TrainingGraph._make_step)(inputs)
         with self._graph._locked():
             step = self._main()
-            self._updater.write_rate(step.executable)
+            self._updater.write_rate()
             return step(inputs)
 
     def gradients(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

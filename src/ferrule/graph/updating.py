@@ -36,7 +36,7 @@ class Updater:
     def set_rate(self, learning_rate: LearningRate) -> None:
         self.learning_rate = checked_rate(learning_rate)
         self.scheduled = callable(learning_rate)
-        self._rate.write(np.array(0.0 if self.scheduled else learning_rate, np.float64))
+        self._rate.overwrite(np.array(0.0 if self.scheduled else learning_rate, np.float64))
 
     def current_rate(self) -> float:
         """The rate of the next update."""
@@ -45,8 +45,8 @@ class Updater:
         step = int(self.steps.read())
         return number(f"the learning rate at step {step}", self.learning_rate(step), least=0)
 
-    def write_rate(self, step: Executable) -> None:
-        step.write(self._rate, np.array(self.current_rate()))
+    def write_rate(self) -> None:
+        self._rate.overwrite(np.array(self.current_rate()))
 
     def slot(self, weight: Weight, name: str) -> Storage:
         stored = weight.storage

@@ -9,8 +9,19 @@ from functools import cached_property
 from ferrule.core import dims
 from ferrule.core.precision import Precision
 from ferrule.ir.checks import CheckRange
+from ferrule.ir.layout import Layout
 from ferrule.ir.leaves import Input
 from ferrule.ir.value import Requirement, TensorType, Value, ancestry
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Divides a function into halves that are run one after the other. The first takes the first `inputs` inputs,
+    makes every check, and gives the first `outputs` outputs and all new states but `states`."""
+
+    inputs: int
+    outputs: int
+    states: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,7 @@ class Function:
     that it is always used with, as an optimizer's slot is with its parameter, and whose layout it shares.
     The `steady` inputs of a loop's body are the same in every step. `precision` is that of its products, those in
     loops included. `parameters` are the numbers of the states that are a network's weights.
+    `layouts` are those that some states have to keep.
 
     Passes add `status`: the number of the first check that failed, from 1, and the value that failed it.
     """
@@ -32,11 +44,30 @@ class Function:
     status: tuple[Value, ...] = ()
     precision: Precision = Precision.FLOAT32
     parameters: frozenset[int] = frozenset()
+    layouts: Mapping[int, Layout] = field(default_factory=dict)
+    pause: Pause | None = None
 
     @cached_property
     def values(self) -> list[Value]:
         """Every value that a result needs, each after its operands."""
         return ancestry([*self.status, *self.outputs, *self.updates.values()])
+
+    @property
+    def early_inputs(self) -> tuple[TensorType, ...]:
+        """The inputs that a run starts with."""
+        return self.inputs[: self.pause.inputs] if self.pause else self.inputs
+
+    @property
+    def early_outputs(self) -> tuple[Value, ...]:
+        """The outputs that do not wait for the second half."""
+        return self.outputs[: self.pause.outputs] if self.pause else self.outputs
+
+    @property
+    def late_results(self) -> list[Value]:
+        """The outputs and new states of the second half."""
+        if self.pause is None:
+            return []
+        return [*self.outputs[self.pause.outputs :], *(self.updates[index] for index in self.pause.states)]
 
     @property
     def checks(self) -> list[Value]:
@@ -79,6 +110,9 @@ class Function:
         names = self.names
         lines = [f"function of {list(self.inputs)}, state {list(self.states)}, sharing {self.companions}"]
         lines += [f"  precision {self.precision}, parameters {sorted(self.parameters)}"]
+        lines += [f"  state {index} lies as {layout}" for index, layout in self.layouts.items()]
+        if pause := self.pause:
+            lines += [f"  pause after {pause.inputs} inputs, {pause.outputs} outputs, before {sorted(pause.states)}"]
         for value in self.values:
             operands = " ".join(names[operand] for operand in value.operands)
             lines.append(f"  {names[value]} = {value.op} {operands} : {value.type}  # {value.origin!r}")

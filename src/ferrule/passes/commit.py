@@ -16,7 +16,8 @@ def commit(groups: Sequence[Group], placement: Placement) -> list[Group]:
     """Guard each group that writes state by the status. Where writing in place is not safe, the new state
     goes to the arena instead, and a copy at the very end commits it."""
     homes = placement.homes
-    status = next((value for value, home in homes.items() if (home.kind, home.index) == (Space.STATUS, 0)), None)
+    results = (store.tensor for group in groups for store in group.stores if store.tensor in homes)
+    status = next((value for value in results if (homes[value].kind, homes[value].index) == (Space.STATUS, 0)), None)
     last_read: dict[int, int] = {}
     checked = -1
     for position, group in enumerate(groups):

@@ -35,6 +35,7 @@ class Cluster:
         self.group = Group(domain_of(first.value), scheduled=scheduled, operands=first.operands)
         self.invariant = first.invariant
         self._transposes = first.transposes
+        self._late = first.value in placement.late
         self.members: dict[Value, Store] = {}
         self.visited: dict[Value, Shape] = {}
         """Tensors in memory that the loops pass over exactly once, and at which index."""
@@ -51,6 +52,8 @@ class Cluster:
         if scheduled and not (isinstance(scheduled.op, Scheduled) and scheduled.op.takes_epilogue):
             return False
         if definition.invariant != self.invariant or len(self.members) >= MOST_MEMBERS:
+            return False
+        if (definition.value in self._placement.late) != self._late:
             return False
         if definition.transposes != self._transposes:
             return False  # No one order of loops would suit both.

@@ -18,6 +18,7 @@ from ferrule.passes.loops import Loop
 from ferrule.passes.materialize import materialize
 from ferrule.passes.memory import Memory, assign_memory
 from ferrule.passes.order import order, wishes
+from ferrule.passes.pausing import save_arguments
 from ferrule.passes.placement import mark_results, place
 from ferrule.passes.simplify import simplify
 from ferrule.passes.specialize import Bucket, specialize
@@ -33,6 +34,8 @@ class Schedule:
     function: Function
     prepare: list[Group]
     step: list[Group]
+    rest: list[Group]
+    """What follows the function's pause."""
     state_layouts: tuple[Layout, ...]
     memory: Memory
     bodies: dict[Group, "Schedule"]
@@ -54,6 +57,7 @@ def run_passes(
         ("legalize", partial(legalize, compiler=compiler)),
         ("simplify", simplify),  # Decompositions bring new chances.
         ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.
+        ("save", save_arguments),
         ("results", mark_results),  # Last, because a rewrite could merge two results.
     ]
     for name, rewrite in rewrites:
@@ -68,10 +72,14 @@ def run_passes(
         function, own, placement, prepare=Optimization.PREPARE not in disabled, turns_tiles=compiler.grid.turns_tiles
     )
     wished = wishes(definitions, placement)
-    prepare, step = fuse(order(definitions, wished), wished, own, placement, enabled=fusing)
-    step = commit(step, placement)
+    ordered = sorted(order(definitions, wished), key=lambda definition: definition.value in placement.late)
+    prepare, groups = fuse(ordered, wished, own, placement, enabled=fusing)
+    step, rest = (
+        commit([group for group in groups if (group.stores[0].tensor in placement.late) == late], placement)
+        for late in (False, True)
+    )
 
-    scans = [group for group in step if group.scheduled and isinstance(group.scheduled.op, Scan)]
+    scans = [group for group in step + rest if group.scheduled and isinstance(group.scheduled.op, Scan)]
     bodies = {
         group: run_passes(Loop(group).body(function.precision), buckets, compiler, disabled, observe) for group in scans
     }
@@ -80,5 +88,5 @@ def run_passes(
         return Loop(group).workspace_bytes(bodies[group].memory) if group in bodies else compiler.workspace_bytes(group)
 
     spare_bytes = math.inf if Optimization.REUSE in disabled else compiler.grid.spare_bytes
-    memory = assign_memory(prepare, step, placement, workspace_bytes, spare_bytes=spare_bytes)
-    return Schedule(function, prepare, step, placement.state_layouts, memory, bodies)
+    memory = assign_memory(prepare, step + rest, placement, workspace_bytes, spare_bytes=spare_bytes)
+    return Schedule(function, prepare, step, rest, placement.state_layouts, memory, bodies)

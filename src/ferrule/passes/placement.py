@@ -11,6 +11,7 @@ from ferrule.ir.layout import Layout, Place, Result
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.value import Value
 from ferrule.ir.views import View
+from ferrule.passes.pausing import late_values
 from ferrule.target.program import Space
 
 
@@ -21,6 +22,8 @@ class Placement:
     layouts: dict[Value, Layout] = field(default_factory=dict)
     homes: dict[Value, Result] = field(default_factory=dict)
     state_layouts: tuple[Layout, ...] = ()
+    late: set[Value] = field(default_factory=set)
+    """What is computed after the function's pause."""
 
 
 def mark_results(function: Function) -> Function:
@@ -42,17 +45,19 @@ def place(function: Function) -> Placement:
 
     So a weight is stored just as its first product reads it, and a kernel writes just what the next needs.
     """
-    placement = Placement()
+    placement = Placement(late=late_values(function))
     layouts = placement.layouts
     for value in function.values:
         match value.op:
             case Input() | Scheduled(takes_epilogue=False):
                 layouts[value] = Layout.row_major(value.ndim)
+            case State(index) if index in function.layouts:
+                layouts[value] = function.layouts[index]
             case Place(tile):
                 _request(value, Layout(tuple(range(value.ndim)), tile), placement)
 
     states = {value.op.index: value for value in function.values if isinstance(value.op, State)}
-    chosen = {index: layouts[value] for index, value in states.items() if value in layouts}
+    chosen = {index: layouts[value] for index, value in states.items() if value in layouts} | dict(function.layouts)
     placement.state_layouts = tuple(
         chosen.get(index) or chosen.get(function.companions.get(index, index)) or Layout.row_major(len(state.shape))
         for index, state in enumerate(function.states)
@@ -104,5 +109,7 @@ def _may_hold(base: Value, request: Value, placement: Placement) -> bool:
         return False  # A number is better written into each kernel than read from memory.
     if not isinstance(request.op, Result):
         return True
+    if placement.late and request.op.kind != Space.STATUS and base not in placement.late:
+        return False  # Neither half can use the other's results.
     is_library = isinstance(base.op, Scheduled) and not base.op.takes_epilogue
     return bool(base.operands) and base not in placement.homes and not (is_library and request.op.kind == Space.STATE)

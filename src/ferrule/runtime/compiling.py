@@ -1,11 +1,14 @@
 """From an IR function to a program, by way of the disk cache."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ferrule.core.settings import Debug, Optimization, Settings
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
+from ferrule.ir.value import TensorType, Value
+from ferrule.passes.pausing import after_pause
 from ferrule.passes.loops import Loop
 from ferrule.passes.memory import Memory
 from ferrule.passes.pipeline import Schedule, run_passes
@@ -46,7 +49,6 @@ def _compile(
     schedule = run_passes(function, buckets, compiler, settings.disabled, observe)
     if settings.debug >= Debug.PASSES:
         debug.show_groups(schedule)
-    generator = _Generator(compiler, settings)
 
     def build(unit: str) -> bytes:
         key = key_of(unit, compiler.identity)
@@ -56,19 +58,28 @@ def _compile(
             cache.put(key, parts)
         return parts[0]
 
-    memory = schedule.memory
-    return Program(
-        prepare=tuple(generator.work(schedule.prepare, schedule)),
-        step=tuple(generator.work(schedule.step, schedule)),
-        state_layouts=schedule.state_layouts,
-        input_bytes=tuple(tensor.nbytes for tensor in schedule.function.inputs),
-        output_bytes=tuple(output.type.nbytes for output in schedule.function.outputs),
-        arena_bytes=memory.arena_bytes,
-        open_bytes=memory.open_bytes,
-        prepared_bytes=memory.prepared_bytes,
-        constants=memory.constants,
-        code=tuple(map(build, compiler.units(list(generator.sources.values())))),
-    )
+    def program(part: Schedule, inputs: Sequence[TensorType], outputs: Sequence[Value]) -> Program:
+        generator, memory = _Generator(compiler, settings), part.memory
+        return Program(
+            prepare=tuple(generator.work(part.prepare, part)),
+            step=tuple(generator.work(part.step, part)),
+            state_layouts=part.state_layouts,
+            input_bytes=tuple(tensor.nbytes for tensor in inputs),
+            output_bytes=tuple(output.type.nbytes for output in outputs),
+            arena_bytes=memory.arena_bytes,
+            prepared_bytes=memory.prepared_bytes,
+            constants=memory.constants,
+            open_bytes=memory.open_bytes,
+            code=tuple(map(build, compiler.units(list(generator.sources.values())))),
+        )
+
+    function, pause = schedule.function, function.pause
+    first = program(schedule, function.early_inputs, function.early_outputs)
+    if pause is None:
+        return first
+    buffers = {value: after_pause(buffer, pause) for value, buffer in schedule.memory.buffers.items()}
+    rest = replace(schedule, prepare=[], step=schedule.rest, memory=replace(schedule.memory, buffers=buffers))
+    return replace(first, rest=program(rest, function.inputs[pause.inputs :], function.outputs[pause.outputs :]))
 
 
 class _Generator:
@@ -97,4 +108,5 @@ class _Generator:
             self.sources[launch.routine] = source
             if self._settings.debug >= Debug.SOURCE:
                 debug.show(f"kernel {launch.routine} for {launch.label}", source)
-        return launch
+        values = (group.scheduled, *(store.tensor for store in group.stores))
+        return replace(launch, layer=next((value.origin for value in values if value and value.origin), ""))

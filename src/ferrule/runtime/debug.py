@@ -15,7 +15,7 @@ def show(title: str, text: object) -> None:
 def show_groups(schedule: Schedule) -> None:
     names = schedule.function.names
     lines = []
-    for stage, groups in (("prepare", schedule.prepare), ("step", schedule.step)):
+    for stage, groups in (("prepare", schedule.prepare), ("step", schedule.step), ("rest", schedule.rest)):
         for group in groups:
             kind = f"reduce {group.reduced}" if group.reduced else "map"
             kind = type(group.scheduled.op).__name__ if group.scheduled else kind

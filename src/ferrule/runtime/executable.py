@@ -1,6 +1,7 @@
 """An IR function that can be called with arrays of any sizes that it allows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from ferrule.core import dims
@@ -13,14 +14,16 @@ from ferrule.passes.specialize import Bucket, bucket_of
 from ferrule.runtime import debug
 from ferrule.runtime.compiling import compile_function
 from ferrule.runtime.plan import Plan, Site
-from ferrule.runtime.storage import Storage, combine
+from ferrule.runtime.storage import Clock, Storage
+from ferrule.runtime.guards import combine
 from ferrule.target.backend import Call, Data, Signature
-from ferrule.target.program import unroll
+from ferrule.target.program import Launch, Program, unroll
 
 MOST_PLANS = 16
 MOST_CALLS = 64
 
 Shapes = tuple[tuple[int, ...], ...]
+Timings = list[tuple[Launch, float]]
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -32,65 +35,103 @@ class Sized(NamedTuple):
     buckets: tuple[Bucket, ...]
     call: Call
     sizes: Mapping[str, int]
+    outputs: Sequence[Signature]
+    rest: Call | None
+    """What runs the second half, if the function has a pause."""
 
 
 class Executable:
-    """Runs `function` at `site`, over one storage for each of its states. `names` are those of its inputs."""
+    """Runs `function` at `site`, over one storage for each of its states. `names` are those of its inputs.
 
-    def __init__(self, function: Function, names: Sequence[str], storages: Sequence[Storage], site: Site) -> None:
-        self.function, self.names, self._storages, self._site = function, names, storages, site
+    The states whose numbers are in `adopted` keep whichever layout their true copy has on the device.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        names: Sequence[str],
+        storages: Sequence[Storage],
+        site: Site,
+        adopted: Sequence[int] = (),
+    ) -> None:
+        self.function, self.names, self._storages, self.site = function, names, storages, site
+        self._adopted = adopted
         self._guard = combine([site.guard, *(storage.guard for storage in storages)])
+        self._clock = Clock()
         self._requirements = function.requirements()
         self._plans: dict[tuple[Bucket, ...], Plan] = {}
         self._calls: dict[Shapes, Sized] = {}
         self._shapes: Shapes | None = None
         self._current: Sized | None = None
-        self._visits = -1
 
-    def run(self, inputs: Sequence[Data]) -> list[Data]:
-        """The outputs for `inputs`, which are row-major and have the right data types."""
+    def run(self, inputs: Sequence[Data], timings: Timings | None = None) -> list[Data]:
+        """The outputs for `inputs`, which are row-major and have the right data types. Each launch is timed and
+        added to `timings`, if they are given."""
         shapes = tuple([array.shape for array in inputs])
         with self._guard.held:
             sized = self._current
-            if sized is None or shapes != self._shapes or self._guard.visits != self._visits:
+            if sized is None or shapes != self._shapes or sized.plan.visits != self._guard.visits:
                 sized = self._switch_to(shapes)
-            if self._site.settings.debug:
-                seconds: list[float] = []
-                outputs, failed, witness = sized.call.time(inputs, seconds)
-                debug.show_times(unroll(sized.plan.program.step, sized.sizes), seconds, sized.sizes)
-            else:
+            plan = sized.plan
+            if plan.writers:
+                plan.catch_up(sized.call)
+            self.site.paused = None
+            self._clock.ticks += 1  # First, in case of Ctrl-C.
+            if timings is None and not self.site.settings.debug:
                 outputs, failed, witness = sized.call.run(inputs)
-        if failed:
-            self._report(failed, witness, sized.sizes)
+            else:
+                outputs, failed, witness = self._time(sized.call, plan.program, sized.sizes, inputs, timings)
+            if failed:
+                self._clock.ticks -= 1
+                self._report(failed, witness, sized.sizes)
         return outputs
-
-    def write(self, storage: Storage, values: HostArray) -> None:
-        """Write to one of the storages, without making the next run look at all the others."""
-        with self._guard.held:
-            attached = self._current if self._guard.visits == self._visits else None
-            storage.write(values)
-            if attached and attached.plan.refresh(storage):
-                self._visits = self._guard.visits
 
     def compile(self, sizes: Mapping[str, int]) -> None:
         """Make the plan for `sizes`, which name every axis, and reserve its memory."""
         with self._guard.held:
-            self._switch_to(tuple(shape for shape, _ in _signatures(self.function.inputs, sizes)))
+            self._switch_to(tuple(shape for shape, _ in signatures(self.function.early_inputs, sizes)))
+
+    def sized(self, shapes: Shapes) -> Sized:
+        """The plan for inputs of `shapes`, which is compiled if need be. Nothing on the device changes."""
+        with self._guard.held:
+            sized = self._calls.get(shapes) or self._size(shapes)
+            _keep(self._calls, shapes, sized, MOST_CALLS)
+            if dropped := _keep(self._plans, sized.buckets, sized.plan, MOST_PLANS):
+                self._calls = {key: kept for key, kept in self._calls.items() if kept.plan is not dropped}
+            return sized
 
     @property
     def prepared_bytes(self) -> int:
         return sum(plan.program.prepared_bytes for plan in self._plans.values())
 
+    def _time(
+        self, call: Call, program: Program, sizes: Mapping[str, int], inputs: Sequence[Data], timings: Timings | None
+    ) -> tuple[list[Data], int, int]:
+        launches, seconds = unroll(program.step, sizes), list[float]()
+        outcome = call.time(inputs, seconds)
+        if self.site.settings.debug:
+            debug.show_times(launches, seconds, sizes)
+        if timings is not None:
+            timings += zip(launches, seconds, strict=True)
+        return outcome
+
     def _switch_to(self, shapes: Shapes) -> Sized:
-        sized = self._calls.get(shapes) or self._size(shapes)
-        _keep(self._calls, shapes, sized, MOST_CALLS)
-        if dropped := _keep(self._plans, sized.buckets, sized.plan, MOST_PLANS):
-            self._calls = {key: kept for key, kept in self._calls.items() if kept.plan is not dropped}
-        if self._current is None or sized.plan is not self._current.plan or self._guard.visits != self._visits:
-            self._current = None
+        if self._adopted:
+            self._adopt_layouts()
+        sized = self.sized(shapes)
+        if sized.plan.visits != self._guard.visits:
+            self._current = self.site.paused = None
             sized.plan.attach(sized.call)
-        self._shapes, self._current, self._visits = shapes, sized, self._guard.visits
+        self._shapes, self._current = shapes, sized
         return sized
+
+    def _adopt_layouts(self) -> None:
+        truths = ((number, self._storages[number].truth) for number in self._adopted)
+        layouts = {number: truth.layout for number, truth in truths if truth and truth.backend is self.site.backend}
+        known = dict(self.function.layouts)
+        if not layouts.items() <= known.items():
+            self.function = replace(self.function, layouts=dict(sorted((known | layouts).items())))
+            self._plans, self._calls, self._current = {}, {}, None
 
     def _size(self, shapes: Shapes) -> Sized:
         sizes = self._sizes_of(shapes)
@@ -101,19 +142,22 @@ class Executable:
                         f"{message} Here {', '.join(f'{name} is {size}' for name, size in sizes.items())}."
                     )
         buckets = {name: bucket_of(size) for name, size in sizes.items()}
-        outputs = _signatures([output.type for output in self.function.outputs], sizes)
+        outputs = signatures([output.type for output in self.function.outputs], sizes)
         plan = self._plans.get(tuple(buckets.values()))
         if plan is None:
-            program = compile_function(self.function, buckets, self._site.backend.compiler, self._site.settings)
-            plan = Plan(program, self._site, self._storages, self.function.updates, outputs)
-        call = plan.loaded.call(sizes, _signatures(self.function.inputs, sizes), outputs)
-        return Sized(plan, tuple(buckets.values()), call, sizes)
+            program = compile_function(self.function, buckets, self.site.backend.compiler, self.site.settings)
+            plan = Plan(program, self.site, self._storages, self.function.updates, self._clock, self._guard, outputs)
+        inputs = signatures(self.function.inputs, sizes)
+        taken, given = len(self.function.early_inputs), len(self.function.early_outputs)
+        call = plan.loaded.call(sizes, inputs[:taken], outputs[:given])
+        rest = plan.rest.call(sizes, inputs[taken:], outputs[given:]) if plan.rest else None
+        return Sized(plan, tuple(buckets.values()), call, sizes, outputs, rest)
 
     def _sizes_of(self, shapes: Shapes) -> dict[str, int]:
         """The size of each named axis."""
         sizes: dict[str, int] = {}
         givers: dict[str, str] = {}
-        for name, expected, shape in zip(self.names, self.function.inputs, shapes, strict=True):
+        for name, expected, shape in zip(self.names, self.function.early_inputs, shapes, strict=True):
             pairs = list(zip(expected.shape, shape, strict=False))
             if len(shape) != len(expected.shape) or any(isinstance(want, int) and want != size for want, size in pairs):
                 raise ShapeError(f"input {name!r} must have shape {expected.shape}, but has {shape}.")
@@ -137,7 +181,7 @@ class Executable:
             raise OutOfRangeError(f"{check.op.noun} {witness}{source} is not in the range from {low} to {high - 1}.")
 
 
-def _signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:
+def signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:
     return [(tuple(dims.evaluate(extent, sizes) for extent in each.shape), each.dtype) for each in types]
 
 

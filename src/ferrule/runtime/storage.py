@@ -11,43 +11,22 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import OutOfMemoryError
-from ferrule.core.locks import Lock
+from ferrule.runtime.guards import Guard
 from ferrule.ir.layout import Layout
 from ferrule.ir.views import concrete
 from ferrule.target.backend import Backend, Data
 
 
-class Guard(Lock):
-    """Protects a family of storages. While `visits` stands still nobody else has used any of them, so a
-    program that runs again need not look at them one by one."""
+MOST_CLOCKS = 8
+
+
+class Clock:
+    """Counts the times that one writer has changed its storages in place, which raises all their versions at once."""
+
+    __slots__ = ("ticks",)
 
     def __init__(self) -> None:
-        super().__init__()
-        self.visits = 0
-
-
-class Guards:
-    """Several guards, used as one. Whoever holds a guard must not go on to take others, so take them all at once."""
-
-    def __init__(self, guards: Iterable[Guard]) -> None:
-        self._guards = sorted(guards, key=id)  # One order for all, so that no two threads wait for each other.
-
-    @property
-    def visits(self) -> int:
-        return sum(guard.visits for guard in self._guards)
-
-    @property
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for guard in self._guards:
-                stack.enter_context(guard.held)
-            yield
-
-
-def combine(guards: Iterable[Guard]) -> Guard | Guards:
-    distinct = set(guards)
-    return distinct.pop() if len(distinct) == 1 else Guards(distinct)
+        self.ticks = 0
 
 
 @dataclass(eq=False)
@@ -68,9 +47,24 @@ class Storage:
 
     def __init__(self, shape: tuple[int, ...], dtype: DataType, initial: Callable[[], HostArray], guard: Guard) -> None:
         self.shape, self.dtype, self.guard = shape, dtype, guard
-        self.version = 0
+        self.clocks: tuple[Clock, ...] = ()
+        """Those of the writers that may change the true copy."""
+        self._base, self._clock = 0, Clock()
         self._truth: Replica | Callable[[], HostArray] = initial
         self._replicas: WeakValueDictionary[tuple[Backend, Layout], Replica] = WeakValueDictionary()
+
+    @property
+    def version(self) -> int:
+        """Rises with every change of the values."""
+        version = self._base
+        for clock in self.clocks:
+            version += clock.ticks
+        return version
+
+    @property
+    def truth(self) -> Replica | None:
+        """The true copy, unless it is on the host."""
+        return self._truth if isinstance(self._truth, Replica) else None
 
     def read(self) -> HostArray:
         """A copy of the values."""
@@ -87,27 +81,51 @@ class Storage:
     def defer(self, make: Callable[[], HostArray]) -> None:
         """Replace the values by those that `make` gives, if they are ever needed."""
         with self.guard.held:
-            self._truth = make
-            self.version += 1
+            self._truth, self._base, self.clocks = make, self.version + 1, ()
             self.guard.visits += 1
+
+    def overwrite(self, values: HostArray) -> None:
+        """`write`, but into the true copy where it lies, so that no program has to look at all its storages again."""
+        with self.guard.held:
+            truth = self.truth
+            if truth is None:
+                return self.write(values)
+            self.settle(truth, self._clock)
+            self._clock.ticks += 1
+            truth.backend.upload(truth.layout.pack(values), truth.data)
 
     def has_replica(self, backend: Backend, layout: Layout) -> bool:
         return (backend, layout) in self._replicas
 
-    def replica(self, backend: Backend, layout: Layout, *, writing: bool) -> Replica:
-        """An up-to-date copy. With `writing`, it becomes the true one, and all others go stale."""
-        self.guard.visits += 1
+    def replica(self, backend: Backend, layout: Layout) -> Replica:
+        """The copy on `backend` in `layout`, which may be out of date."""
         replica = self._replicas.get((backend, layout))
         if replica is None:
             data = backend.allocate(concrete(layout.physical_shape(self.shape)), self.dtype)
             replica = self._replicas[backend, layout] = Replica(backend, layout, data)
-        if replica.version != self.version:
-            backend.upload(layout.pack(np.asarray(self._values(), self.dtype.numpy)), replica.data)
-        if writing or not isinstance(self._truth, Replica):
-            self._truth = replica
-        self.version += writing
-        replica.version = self.version
         return replica
+
+    def is_current(self, replica: Replica) -> bool:
+        return replica is self._truth or replica.version == self.version
+
+    def upload(self, replica: Replica) -> None:
+        """Copy the values to `replica` by way of the host."""
+        replica.backend.upload(replica.layout.pack(np.asarray(self._values(), self.dtype.numpy)), replica.data)
+
+    def settle(self, replica: Replica, writer: Clock | None) -> None:
+        """Record that `replica` is up to date. With a `writer`, it becomes the true copy, for that to change."""
+        truth = self.truth
+        replica.version = version = self.version
+        if truth is None:
+            self._truth = replica
+        elif writer and truth is not replica:
+            truth.version, self._truth = version, replica
+            self.guard.visits += 1
+        if writer and writer not in self.clocks:
+            # A writer that is forgotten here comes back before its next run, if it has one.
+            self.clocks = (*self.clocks[1 - MOST_CLOCKS :], writer)
+            self._base += version - self.version
+            self.guard.visits += 1
 
     def _values(self) -> HostArray:
         truth = self._truth

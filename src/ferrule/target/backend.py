@@ -92,6 +92,9 @@ class Call(Protocol):
 
     def prepare(self) -> None: ...
 
+    def warm_up(self) -> None:
+        """Do now what the first run would have to do first, which may overwrite the arena."""
+
     def run(self, inputs: Sequence[Data]) -> tuple[list[Data], int, int]:
         """Run the step and wait. Returns new arrays with its outputs, and the two values of its status."""
 

@@ -80,6 +80,8 @@ class Launch:
     """About how many scalar operations it does."""
     scratch_bytes: int = 0
     settings: Mapping[str, Any] | None = None
+    layer: str = ""
+    """The first of the layers that it serves."""
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -156,7 +158,10 @@ def buffers_of(work: Iterable[Launch | Repeat]) -> Iterator[Buffer]:
 
 @dataclass(frozen=True)
 class Program:
-    """`prepare` runs when state that it reads has changed, and `step` on every call."""
+    """`prepare` runs when state that it reads has changed, and `step` on every call.
+
+    If its function has a pause, `rest` is the second half, which runs over the same memory.
+    """
 
     prepare: tuple[Launch | Repeat, ...]
     step: tuple[Launch | Repeat, ...]
@@ -168,6 +173,7 @@ class Program:
     prepared_bytes: int
     constants: bytes = field(repr=False)
     code: tuple[bytes, ...] = field(repr=False)
+    rest: Program | None = None
 
     @cached_property
     def launches(self) -> list[Launch]:

@@ -158,6 +158,9 @@ class ProgramCall:
             for number, (shape, dtype) in enumerate(outputs)
         ]
 
+    def warm_up(self) -> None:
+        """The scripts are ready from the start."""
+
     def run(self, inputs: Sequence[Any]) -> tuple[list[Data], int, int]:
         outputs = self._place(inputs)
         self._step.run()

@@ -188,9 +188,16 @@ class ProgramCall:
 
     def run(self, inputs: Sequence[Data]) -> tuple[list[Data], int, int]:
         with self._context:
-            if self._step is None:
-                self._step = CapturedGraph(self._context, [x for part in self._step_commands() for x in part])
-            return self._around(self._step.launch, inputs)
+            return self._around((self._step or self._capture()).launch, inputs)
+
+    def warm_up(self) -> None:
+        if self._step is None:
+            with self._context:
+                self._capture()
+
+    def _capture(self) -> CapturedGraph:
+        self._step = CapturedGraph(self._context, [x for part in self._step_commands() for x in part])
+        return self._step
 
     def time(self, inputs: Sequence[Data], seconds: list[float]) -> tuple[list[Data], int, int]:
         with self._context:
