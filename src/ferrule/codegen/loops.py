@@ -6,9 +6,8 @@ One task owns all the terms of a total, so the number of threads cannot change t
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-
 from functools import reduce
-from ferrule.lang.math import across_lanes
+
 from ferrule.codegen.axes import Axis, visit
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.codegen.nest import Nest, choose_nest
@@ -18,6 +17,7 @@ from ferrule.core.dims import Dim
 from ferrule.ir.elements import Element, Total, cost_of, walk
 from ferrule.ir.groups import Store
 from ferrule.lang.kernel import Pointer, Value, Variable
+from ferrule.lang.math import across_lanes
 
 SIMPLE_COST = 8  # Instructions per element of the kernel that `Grid.task_elements` has in mind.
 

@@ -16,7 +16,8 @@ from ferrule.graph.named import Named
 from ferrule.graph.tensor import Tensor
 from ferrule.quantization.array import QuantizedArray
 from ferrule.quantization.schemes import Scheme, checked_scheme, quantize
-from ferrule.runtime.storage import Guard, Storage
+from ferrule.runtime.guards import Guard
+from ferrule.runtime.storage import Storage
 
 
 class Weight:
@@ -29,7 +30,7 @@ class Weight:
     __slots__ = ("__dict__", "__weakref__", "name")  # The name alone is not in the dictionary, which `renamed` shares.
 
     freezes: ClassVar[int] = 0
-    """Counts every change of `frozen` or `quantized`, anywhere, so that an executable sees quickly that there was none."""
+    """Counts every change of `frozen` or `quantized`, anywhere, so that executables see quickly if there was none."""
 
     def __init__(self, name: str, storage: Storage, *, statistic: bool = False, frozen: bool = False) -> None:
         self.name, self.storage, self.statistic, self.frozen = name, storage, statistic, frozen

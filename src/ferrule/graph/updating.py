@@ -14,7 +14,6 @@ from ferrule.graph.parameters import Weight
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.elementwise import where
 from ferrule.ir.value import Value, originating
-from ferrule.runtime.executable import Executable
 from ferrule.runtime.storage import Storage
 
 

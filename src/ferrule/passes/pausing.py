@@ -17,7 +17,7 @@ class Saved(Keep):
 
 
 def save_arguments(function: Function) -> Function:
-    """Copy what the second half needs but would not find: the caller's arrays, and state that the first half changes."""
+    """Copy what the second half needs but would not find: the caller's arrays, and state that the first changes."""
     pause = function.pause
     if pause is None:
         return function

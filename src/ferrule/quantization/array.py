@@ -20,8 +20,8 @@ from ferrule.ir.views import reshape, transpose
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, backend_of
 from ferrule.runtime.executable import Executable
-from ferrule.runtime.plan import Site
 from ferrule.runtime.guards import Guard
+from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
 
 WIDTHS = (2, 4, 8)

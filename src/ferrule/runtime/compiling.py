@@ -8,9 +8,9 @@ from ferrule.core.settings import Debug, Optimization, Settings
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.value import TensorType, Value
-from ferrule.passes.pausing import after_pause
 from ferrule.passes.loops import Loop
 from ferrule.passes.memory import Memory
+from ferrule.passes.pausing import after_pause
 from ferrule.passes.pipeline import Schedule, run_passes
 from ferrule.passes.specialize import Bucket
 from ferrule.runtime import debug

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from ferrule.core import dims
-from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import OutOfRangeError, ShapeError, blaming
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
@@ -13,9 +12,9 @@ from ferrule.ir.value import TensorType
 from ferrule.passes.specialize import Bucket, bucket_of
 from ferrule.runtime import debug
 from ferrule.runtime.compiling import compile_function
+from ferrule.runtime.guards import combine
 from ferrule.runtime.plan import Plan, Site
 from ferrule.runtime.storage import Clock, Storage
-from ferrule.runtime.guards import combine
 from ferrule.target.backend import Call, Data, Signature
 from ferrule.target.program import Launch, Program, unroll
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -11,11 +10,10 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import OutOfMemoryError
-from ferrule.runtime.guards import Guard
 from ferrule.ir.layout import Layout
 from ferrule.ir.views import concrete
+from ferrule.runtime.guards import Guard
 from ferrule.target.backend import Backend, Data
-
 
 MOST_CLOCKS = 8
 

@@ -7,6 +7,7 @@ from itertools import product
 
 from ferrule.backends.cpu.contraction import contract, panel_width
 from ferrule.backends.cpu.memory import CACHE_LINE
+from ferrule.backends.cpu.quantized import packed_product
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dims import Dim
@@ -14,7 +15,6 @@ from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap
-from ferrule.backends.cpu.quantized import packed_product
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
 from ferrule.ir.views import (

@@ -7,7 +7,7 @@ stream that runs on from panel to panel.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.rounding import RoundBlocks
@@ -184,7 +184,9 @@ class _Schedule:
                 return self.frame.operand(0, (tile, block, row, number))
 
             none = self.k.constant(0, DataType.INT32, vector=True)
-            dots = {(row, vector, half): none for row in rows for vector in range(len(columns)) for half in range(halves)}
+            dots = {
+                (row, vector, half): none for row in rows for vector in range(len(columns)) for half in range(halves)
+            }
             for word in range(words):
                 codes = self._words(columns, block * words + word)
                 for plane in range(8 // bits):

@@ -6,13 +6,13 @@ from ferrule.backends.cuda.dots import Dots
 from ferrule.backends.cuda.emitter import LANES
 from ferrule.backends.cuda.library import Conv, Gemm
 from ferrule.backends.cuda.outers import Outers
+from ferrule.backends.cuda.quantized import packed_dots
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
-from ferrule.backends.cuda.quantized import packed_dots
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
 from ferrule.ir.views import Transpose, move_axis, reshape, squeeze
