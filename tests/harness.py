@@ -235,8 +235,13 @@ def check(case, device):
 
     values, weights = trial.expected()
     assert list(values) == list(trial.graph.outputs)
-    actual |= trial.graph.state_dict()
-    for name, expected in (values | weights).items():
+    compare(trial, actual | trial.graph.state_dict(), values | weights)
+
+
+def compare(trial, actual, wanted):
+    """Each of the `wanted` values is matched by the `actual` one of its name, as closely as the trial's case asks."""
+    case, feed = trial.case, trial.inputs | trial.cotangents
+    for name, expected in wanted.items():
         tolerance = max(TOLERANCES.get(x.dtype.name, 0) for x in (actual[name], *feed.values()))
         assert_close(actual[name], expected, case.tolerance.tolerance if case.tolerance else tolerance, name)
         if not fr.DataType(actual[name].dtype).is_float:
