@@ -1,5 +1,9 @@
 """Ferrule compiles a neural network's forward pass, gradients and optimizer into one native program."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from ferrule import layers, optimizers
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import (
@@ -13,6 +17,7 @@ from ferrule.core.errors import (
     OutOfRangeError,
     ShapeError,
     UnknownNameError,
+    UnsupportedError,
 )
 from ferrule.graph.custom_gradient import custom_gradient
 from ferrule.graph.descriptors import TensorDescriptor
@@ -98,6 +103,9 @@ from ferrule.quantization.schemes import AffineQuantization, LUTQuantization, qu
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, DeviceType, devices
 
+if TYPE_CHECKING:
+    from ferrule import onnx as onnx
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -129,6 +137,7 @@ __all__ = [
     "TensorDescriptor",
     "TrainingGraph",
     "UnknownNameError",
+    "UnsupportedError",
     "abs",
     "all",
     "any",
@@ -215,3 +224,12 @@ __all__ = [
     "where",
     "zeros_like",
 ]
+
+_LAZY = ("onnx",)
+"""Modules that need optional packages, and so load when they are first used."""
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY:
+        return import_module(f"ferrule.{name}")
+    raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

@@ -55,6 +55,14 @@ class MissingFileError(FileAccessError, FileNotFoundError):
     """A file or its folder does not exist."""
 
 
+class UnsupportedError(FerruleError, NotImplementedError, ValueError):
+    """A model uses an operator, a type or a setting that Ferrule does not have."""
+
+
+class MissingPackageError(FerruleError, ImportError):
+    """A feature needs an optional package that is not installed."""
+
+
 class CompilerError(Exception):
     """A fault in Ferrule itself, never the user's."""
 

@@ -23,7 +23,8 @@ Arrays = dict[str, HostArray]
 
 
 @contextmanager
-def _accessing(path: object) -> Iterator[Path]:
+def accessing(path: object) -> Iterator[Path]:
+    """`path`, for a block whose errors are blamed on it."""
     if not isinstance(path, str | os.PathLike):
         raise DataTypeError(f"expected the path of a file, but got a {type(path).__name__}.")
     with blaming(os.fspath(path)):
@@ -47,7 +48,7 @@ def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     text = json.dumps({"version": FORMAT_VERSION, **description, "checksums": checksums}, allow_nan=False)
     metadata = {"ferrule": text, "ferrule_checksum": str(zlib.crc32(text.encode()))}
-    with _accessing(path) as target, replacing(target.resolve(), durable=True) as temporary:
+    with accessing(path) as target, replacing(target.resolve(), durable=True) as temporary:
         temporary.touch()  # The operating system's own error is clearer than the library's.
         mode = temporary.stat().st_mode
         try:
@@ -59,7 +60,7 @@ def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
 
 def read(path: object) -> tuple[dict[str, Any] | None, Arrays]:
     """The arrays of any safetensors file; and its description, checked, if Ferrule wrote it."""
-    with _accessing(path) as source:
+    with accessing(path) as source:
         source.open("rb").close()  # As in `write`.
         try:
             with safe_open(source, "np") as file:

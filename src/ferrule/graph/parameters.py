@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
@@ -25,6 +25,10 @@ class Weight:
 
     A `statistic` is changed by its layer, never by an optimizer. While there is a `quantized` array, programs
     read that, and the storage holds no floats unless someone reads it.
+
+    An imported weight has `aliases`, further names to select it by. While it is a `literal`, which ends when it is
+    changed or unfrozen, programs hold its one element as a number. If it is `fixed`, shapes or settings of the graph
+    were worked out from its values, which therefore cannot change.
     """
 
     __slots__ = ("__dict__", "__weakref__", "name")  # The name alone is not in the dictionary, which `renamed` shares.
@@ -35,11 +39,13 @@ class Weight:
     def __init__(self, name: str, storage: Storage, *, statistic: bool = False, frozen: bool = False) -> None:
         self.name, self.storage, self.statistic, self.frozen = name, storage, statistic, frozen
         self.quantized: QuantizedArray | None = None
+        self.aliases: tuple[str, ...] = ()
+        self.literal = self.fixed = False
         self.identity = object()
 
     @property
     def trainable(self) -> bool:
-        return self.storage.dtype.is_float and not (self.frozen or self.statistic or self.quantized)
+        return self.storage.dtype.is_float and not (self.frozen or self.statistic or self.quantized or self.fixed)
 
     def renamed(self, name: str) -> Weight:
         """This weight under another name. What is done to one is done to both."""
@@ -62,6 +68,8 @@ class Weight:
         """`values`, ready for `write`."""
         storage = self.storage
         with blaming(self.name):
+            if self.fixed and not self._holds(checked(values, storage.shape, storage.dtype)):
+                raise ArgumentError("the graph's shapes or settings were worked out from it, so it cannot change.")
             if not isinstance(values, QuantizedArray):
                 return checked(values, storage.shape, storage.dtype)
             if self.statistic or not storage.dtype.is_float:
@@ -73,6 +81,9 @@ class Weight:
     def write(self, values: HostArray | QuantizedArray) -> None:
         """Replace the values. Quantized ones freeze the weight, and stay packed."""
         with self.storage.guard.held:
+            if self.literal and not self._holds(values):
+                self.literal = False
+                Weight.freezes += 1
             if isinstance(values, QuantizedArray):
                 self.quantized, self.frozen = values._under(self.storage.guard), True
                 self.storage.defer(self.quantized.__array__)
@@ -81,6 +92,9 @@ class Weight:
                 Weight.freezes += self.quantized is not None
                 self.quantized = None
                 self.storage.write(values)
+
+    def _holds(self, values: HostArray | QuantizedArray) -> bool:
+        return isinstance(values, np.ndarray) and self.storage.read().tobytes() == values.tobytes()
 
 
 class Parameter(Tensor):
@@ -109,6 +123,7 @@ class Parameter(Tensor):
         if flag("trainable", trainable):
             self._check_unpacked()
         self._weight.frozen = not trainable
+        self._weight.literal &= not trainable
         Weight.freezes += 1
 
     @property
@@ -150,13 +165,18 @@ class Parameters(Named[Parameter]):
     def select(self, *globs: str, exclude: str | Iterable[str] = ()) -> Parameters:
         """Those whose names match any of `globs` (all, if there are none) and none of `exclude`.
 
-        A glob that matches nothing is an error, as is an empty result.
+        A glob that matches nothing is an error, as is an empty result. A weight from an ONNX file also goes by
+        the names of the nodes that use it.
         """
+
+        def found(name: str, globs: Sequence[str]) -> bool:
+            return any(matches(known, globs) for known in (name, *self[name]._weight.aliases))
+
         unwanted = globs_of(exclude)
         for glob in globs_of(globs) + unwanted:
-            if not any(matches(name, [glob]) for name in self):
+            if not any(found(name, [glob]) for name in self):
                 raise UnknownNameError(f"no parameter matches {glob!r}. There are {listing(self)}.")
-        chosen = {name: self[name] for name in self if matches(name, globs or ["*"]) and not matches(name, unwanted)}
+        chosen = {name: self[name] for name in self if found(name, globs or ["*"]) and not found(name, unwanted)}
         if not chosen:
             raise UnknownNameError(f"no parameter is left of {listing(globs or self)} without {listing(unwanted)}.")
         return Parameters(chosen)

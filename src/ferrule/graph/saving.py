@@ -18,6 +18,9 @@ from ferrule.graph.operations import OPERATIONS
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.tensor import Tensor
 
+IMPORTED = ("aliases", "literal", "fixed")
+"""What only the weights of an imported graph have."""
+
 
 def encode(setting: Any) -> Any:
     """A setting as JSON, which has no symbolic sizes, infinities or NaN of its own."""
@@ -85,7 +88,8 @@ def _describe_node(node: Node, arrays: Arrays) -> dict[str, Any]:
             if node.name.startswith(PRIVATE) or node.name == "__metadata__":
                 raise ArgumentError(f"a parameter called {node.name!r} cannot be saved: files reserve that name.")
             arrays[node.name] = node.payload.storage.read()
-            return record | {"statistic": node.payload.statistic, "frozen": node.payload.frozen}
+            imported = {key: value for key in IMPORTED if (value := getattr(node.payload, key))}
+            return record | {"statistic": node.payload.statistic, "frozen": node.payload.frozen, **imported}
         case "state":
             arrays[f"{PRIVATE}node/{node.number}"] = np.array(node.payload.initial(), node.payload.dtype.numpy)
             return record | {"shape": node.payload.shape}
@@ -140,6 +144,7 @@ def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: 
             weight = graph._new_weight(name, array.shape, 0, array.dtype.name, record["statistic"])
             weight.storage.write(array)
             weight.frozen = record["frozen"]
+            vars(weight).update({key: decode(record[key]) for key in IMPORTED if key in record})
             graph._adopt_weight(weight)
         case "state":
             array = arrays[key]

@@ -1,0 +1,20 @@
+"""Errors that a malformed model causes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ferrule.core.errors import FerruleError, FileFormatError
+
+
+@contextmanager
+def validating(subject: str) -> Iterator[None]:
+    """Blame `subject` for what goes wrong in the block, such as an attribute of another type or length.
+
+    That costs nothing for a sound model, where ONNX's own checker would take longer than the import.
+    """
+    try:
+        yield
+    except FerruleError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError) as error:
+        raise FileFormatError(f"{subject} is not valid ({type(error).__name__}: {error}).") from error

@@ -1,0 +1,222 @@
+"""Turning nodes into a graph's operations, through the bodies of functions and the branches of `If`."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Generator, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+
+from ferrule.core.errors import FerruleError, FileFormatError, UnsupportedError, blaming
+from ferrule.onnx.faults import validating
+from ferrule.graph.graph import Graph
+from ferrule.graph.tensor import Tensor
+from ferrule.onnx.element_types import CODES, NARROW
+from ferrule.onnx.folding import Folder
+from ferrule.onnx.operators.registry import Call, Operator, Steps
+from ferrule.onnx.reading import read_array
+from ferrule.onnx.structure import domain_of, in_order, label, opsets_of, reads
+from ferrule.onnx.support import check_supported, find, functions_of
+
+Sources = list[Tensor | None]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the nodes of one graph or function see. `path` starts their names, and `needed` are the values that
+    something reads."""
+
+    values: MutableMapping[str, Tensor]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    path: str = ""
+    needed: frozenset[str] = frozenset()
+
+
+class Importer:
+    """Adds the nodes of `model`, which came from the file `path`, to `graph`.
+
+    With `modes`, nodes that were exported in training mode follow the mode of the executable, as layers do.
+    """
+
+    def __init__(self, model: ModelProto, path: Path | None, graph: Graph, *, modes: bool = True) -> None:
+        self.model, self.path, self.graph, self.modes = model, path, graph, modes
+        self.folder = Folder(graph)
+        self.functions = functions_of(model)
+        self._narrow: dict[Tensor, int] = {}
+        self._folded: dict[Hashable, Sequence[Tensor | None]] = {}
+        self._expanding: set[int] = set()
+
+    def run(self, nodes: Sequence[NodeProto], values: dict[str, Tensor]) -> None:
+        """Add to `values` all that `nodes` compute from them."""
+        scope = Scope(values, opsets_of(self.model.opset_import))
+        # A body is handed back to this loop rather than called, so that nesting meets no recursion limit.
+        stack: list[Steps] = [self._nodes(nodes, scope, [output.name for output in self.model.graph.output])]
+        results: Any = None
+        while stack:
+            try:
+                stack.append(stack[-1].send(results))
+                results = None
+            except StopIteration as stop:
+                stack.pop()
+                results = stop.value
+
+    def typed(self, tensor: Tensor, code: int) -> Tensor:
+        """`tensor`, remembered to hold ONNX's type number `code`."""
+        if code not in NARROW:
+            return tensor
+        if tensor in self.folder.constants:  # Equal constants of other types share that tensor.
+            tensor = tensor.detach()
+        self._narrow[tensor] = code
+        return tensor
+
+    def code(self, tensor: Tensor) -> int:
+        """ONNX's number for the type of `tensor`."""
+        return self._narrow.get(tensor, CODES[tensor.dtype])
+
+    def subgraph(self, graph: GraphProto, sources: Sequence[Tensor], outer: Scope) -> Steps:
+        """The outputs of `graph`, which is the attribute of a node in `outer`."""
+        check_supported(graph.node, outer.opsets, self.functions)
+        if len(sources) != len(graph.input):
+            raise FileFormatError(f"the graph {graph.name!r} has {len(graph.input)} inputs, but gets {len(sources)}.")
+        own = {value.name: source for value, source in zip(graph.input, sources, strict=True)}
+        for tensor in graph.initializer:
+            with blaming(f"initializer {tensor.name!r}"):
+                own[tensor.name] = self.typed(self.folder.constant(read_array(tensor, self.path)), tensor.data_type)
+        maps = outer.values.maps if isinstance(outer.values, ChainMap) else [outer.values]
+        return self._nodes(graph.node, replace(outer, values=ChainMap(own, *maps)), [y.name for y in graph.output])
+
+    def _nodes(self, nodes: Sequence[NodeProto], scope: Scope, outputs: Sequence[str]) -> Steps:
+        values = scope.values
+        ordered = in_order(nodes, values.maps[0] if isinstance(values, ChainMap) else values)
+        scope = replace(scope, needed=frozenset([*outputs, *(name for node in ordered for name in reads(node))]))
+        for node in ordered:
+            name = scope.path + label(node)
+            try:
+                results = self._node(node, name, scope)
+                if isinstance(results, Generator):
+                    results = yield from self._within(name, results)
+                for position, output in enumerate(node.output):
+                    if position < len(results) and results[position] is not None:
+                        values[output] = results[position]
+                    elif output and output in scope.needed:
+                        raise UnsupportedError(f"its output number {position}, {output!r}, is not supported.")
+            except FerruleError as error:
+                if error.culprit in (None, name):
+                    error.culprit = f"node {name!r} ({node.op_type})"
+                raise
+        return [values.get(name) for name in outputs]
+
+    def _within(self, name: str, steps: Steps) -> Steps:
+        """`steps`, with each stretch between two bodies counted as the work of the node `name`."""
+        results = None
+        while True:
+            with validating("it"), self.graph._within(name, True):
+                try:
+                    body = steps.send(results)
+                except StopIteration as stop:
+                    return stop.value  # type: ignore[no-any-return]
+            results = yield body
+
+    def _node(self, node: NodeProto, name: str, scope: Scope) -> Sequence[Any] | Steps:
+        sources = [self._source(source, scope) for source in node.input]
+        attributes = _bound(node.attribute, scope.attributes)
+        opset = scope.opsets.get(domain_of(node), 0)
+        meaning = find(node, opset, self.functions)
+        if isinstance(meaning, Operator):
+            wanted = tuple(bool(output) and output in scope.needed for output in node.output)
+            return self._apply(meaning, Call(self, name, opset, wanted, scope), sources, attributes)
+        if isinstance(meaning, FunctionProto):
+            defaults = {attribute.name: attribute for attribute in meaning.attribute_proto}
+            return self._expand(meaning, name, sources, defaults | attributes, scope)
+        assert meaning is not None
+        with validating("it"):
+            body = self._standard_body(meaning, opset, node, sources, attributes)
+        check_supported(body.node, {**scope.opsets, **opsets_of(body.opset_import)}, self.functions)
+        defaults = {key: given.default_value for key, given in meaning.attributes.items() if given.default_value.type}
+        return self._expand(body, name, sources, defaults | attributes, scope)
+
+    def _source(self, name: str, scope: Scope) -> Tensor | None:
+        if name and name not in scope.values and not scope.path:
+            raise FileFormatError(f"it reads {name!r}, which no input, initializer or node gives.")
+        return scope.values.get(name) if name else None  # Within a function, an input may have been left out.
+
+    def _apply(
+        self, operator: Operator, call: Call, sources: Sources, attributes: Mapping[str, AttributeProto]
+    ) -> Sequence[Any] | Steps:
+        """Results that depend only on constants are worked out, once for all the layers that repeat them."""
+        constant = operator.repeatable and bool(sources) and all(x is None or x in self.folder.constants for x in sources)
+        key = None
+        if constant:
+            key = (id(operator), call.wanted, *map(id, sources), *(a.SerializeToString() for a in attributes.values()))
+            if key in self._folded:
+                return self._folded[key]
+        with validating("it"), self.graph._within(call.name, True):
+            results = operator(call, sources, {name: _value(attribute) for name, attribute in attributes.items()})
+            if constant and not isinstance(results, Generator):
+                results = [y if y is None or y in self._narrow else self.folder.fold(y) for y in results]
+                self._folded[key] = results
+        return results
+
+    def _expand(
+        self, body: FunctionProto, name: str, sources: Sources, attributes: Mapping[str, AttributeProto], outer: Scope
+    ) -> Steps:
+        if id(body) in self._expanding:
+            raise FileFormatError(f"the function {body.name!r} calls itself, which is a cycle.")
+        if len(sources) > len(body.input):
+            raise FileFormatError(f"it has {len(sources)} inputs, but its function takes {len(body.input)}.")
+        values = {formal: x for formal, x in zip(body.input, sources, strict=False) if x is not None}
+        scope = Scope(values, {**outer.opsets, **opsets_of(body.opset_import)}, attributes, outer.path or f"{name}/")
+        self._expanding.add(id(body))
+        results = yield self._nodes(body.node, scope, list(body.output))
+        self._expanding.remove(id(body))
+        return results
+
+    def _standard_body(
+        self, schema: Any, opset: int, node: NodeProto, sources: Sources, attributes: Mapping[str, AttributeProto]
+    ) -> FunctionProto:
+        """The body that the standard gives an operator, which may depend on its attributes and its inputs' types."""
+        if unknown := set(attributes) - set(schema.attributes):
+            raise UnsupportedError(f"the attribute {min(unknown)!r} is not supported.")
+        dependent = schema.has_context_dependent_function
+        versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
+        version = max((version for version in versions if version <= opset), default=min(versions))
+        if not dependent:
+            return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        bound = NodeProto(op_type=node.op_type, output=node.output)
+        bound.input.extend("" if x is None else name for name, x in zip(node.input, sources, strict=True))
+        for name, attribute in attributes.items():
+            bound.attribute.append(attribute)
+            bound.attribute[-1].name = name
+        types = [
+            b"" if x is None else helper.make_tensor_type_proto(self.code(x), _described(x)).SerializeToString()
+            for x in sources
+        ]
+        data = schema.get_context_dependent_function_with_opset_version(version, bound.SerializeToString(), types)
+        body = FunctionProto.FromString(data)
+        if not body.node:
+            raise UnsupportedError("the standard gives it no body for these inputs and attributes.")
+        return body
+
+
+def _described(x: Tensor) -> list[int | None]:
+    return [length if isinstance(length, int) else None for length in x.shape]
+
+
+def _bound(attributes: Iterable[AttributeProto], outer: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
+    """Within a function, an attribute may stand for one of the calling node's, and is absent if that is."""
+    return {
+        attribute.name: outer[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+        for attribute in attributes
+        if not attribute.ref_attr_name or attribute.ref_attr_name in outer
+    }
+
+
+def _value(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, list):
+        return tuple(item.decode(errors="replace") if isinstance(item, bytes) else item for item in value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,108 @@
+"""Which of a file's initializers are weights, and by what other names users know them."""
+
+import ast
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+from onnx import ModelProto, NodeProto, TensorProto
+
+from ferrule.onnx.structure import nested
+
+TRAINABLE = "ferrule.trainable"
+"""In an initializer's metadata, "true" or "false" under this key decides whether it starts trainable."""
+KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+SCOPES = "pkg.torch.onnx.name_scopes"
+
+LOOKED_THROUGH = ("Transpose", "Cast", "CastLike", "Identity")
+NORMALIZATIONS = ("Batch", "Instance", "Group", "Layer", "RMS")
+SLOTS: Mapping[str, Mapping[int, str]] = {
+    **dict.fromkeys(
+        ["Conv", "ConvTranspose", "PRelu", *(f"{kind}Normalization" for kind in NORMALIZATIONS)],
+        {1: "weight", 2: "bias"},  # noqa: RUF024  (it is never changed)
+    ),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"}),  # noqa: RUF024
+    "Gemm": {0: "weight", 1: "weight", 2: "bias"},
+    "MatMul": {0: "weight", 1: "weight"},
+    "Gather": {0: "weight"},
+}
+"""For each operator, the positions of the inputs that it learns, and PyTorch's word for each."""
+
+
+class Weights:
+    """The float initializers of a model that look like weights."""
+
+    def __init__(self, model: ModelProto) -> None:
+        graph = model.graph
+        self._kinds = {
+            value.name: entry.value
+            for value in (*graph.input, *graph.value_info)
+            for entry in value.metadata_props
+            if entry.key == KIND
+        }
+        self._functions = {(function.domain, function.name): function for function in model.functions}
+        self._readers: dict[str | None, dict[str, list[tuple[NodeProto, int]]]] = {}
+        self._products: dict[str | None, set[str]] = {}
+        self._index(None, graph.node)
+
+    def starts_trainable(self, name: str, tensor: TensorProto) -> bool:
+        """Whether `tensor`, under this one of its names, is a weight."""
+        for entry in tensor.metadata_props:
+            if entry.key == TRAINABLE:
+                return entry.value == "true"
+        if name.rpartition(".")[2] in ("weight", "bias") or self._kinds.get(name) == "PARAMETER":
+            return True
+        return name not in self._kinds and math.prod(tensor.dims) > 1 and any(self._slots(name))
+
+    def aliases(self, name: str) -> tuple[str, ...]:
+        """The names of the nodes that have the initializer `name` as a weight, and what PyTorch would call it."""
+        found = [alias for node, role in self._slots(name) for alias in (node.name, _in_module(node, role))]
+        return tuple(alias for alias in dict.fromkeys(found) if alias and alias != name)
+
+    def _index(self, body: str | None, nodes: Collection[NodeProto]) -> None:
+        readers = self._readers[body] = defaultdict(list)
+        products = self._products[body] = set()
+        for node in nested(nodes):
+            for position, name in enumerate(node.input):
+                readers[name].append((node, position))
+            if node.op_type == "MatMul":
+                products.update(node.output)
+
+    def _slots(self, name: str) -> Iterator[tuple[NodeProto, str]]:
+        """Each node that learns `name`, also within the model's functions, and the role that it has there."""
+        pending: list[tuple[str | None, str]] = [(None, name)]
+        seen = set(pending)
+        for body, value in pending:
+            for node, position in self._readers[body].get(value, ()):
+                further = []
+                if function := self._functions.get((node.domain, node.op_type)):
+                    key = f"{node.domain}.{node.op_type}"
+                    if key not in self._readers:
+                        self._index(key, function.node)
+                    further = [(key, formal) for formal in function.input[position : position + 1]]
+                elif node.op_type in LOOKED_THROUGH and position == 0:
+                    further = [(body, output) for output in node.output]
+                elif position in SLOTS.get(node.op_type, ()):
+                    yield node, SLOTS[node.op_type][position]
+                elif node.op_type == "Add" and not self._products[body].isdisjoint(node.input):
+                    yield node, "bias"
+                pending += [place for place in further if place not in seen]
+                seen.update(further)
+
+
+def _in_module(node: NodeProto, role: str) -> str:
+    """The weight's name in the `torch.nn.Module` that `node` was exported from, where the exporter tells it."""
+    for entry in node.metadata_props:
+        if entry.key == SCOPES:
+            with suppress(ValueError, SyntaxError, TypeError, LookupError):
+                return f"{ast.literal_eval(entry.value)[-2]}.{role}".lstrip(".")
+    if not node.name.startswith("/"):
+        return ""
+    path: list[str] = []
+    for scope in node.name.split("/")[1:-1]:
+        # The member of a Sequential repeats its container's name: "/layer1/layer1.0/conv1/Conv".
+        if path and scope.startswith(f"{path[-1]}."):
+            path.pop()
+        path.append(scope)
+    return ".".join([*path, role])
