@@ -18,7 +18,7 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, State, constant, literal
 from ferrule.ir.value import TensorType, Value, originating
-from ferrule.ir.views import Identity
+from ferrule.ir.views import Identity, reshape
 from ferrule.passes.recognize import recognize
 from ferrule.passes.recognize.looking import Watched
 from ferrule.runtime.storage import Storage
@@ -117,6 +117,8 @@ class Lowering:
     def _weight(self, weight: Weight) -> Value:
         if packed := weight.quantized:
             return cast(packed._value([self.state(part) for part in packed._storages]), weight.storage.dtype)
+        if weight.literal:
+            return reshape(constant(weight.storage.read().reshape(())), weight.storage.shape)
         return self.state(weight.storage)
 
     def state(self, storage: Storage) -> Value:

@@ -92,15 +92,23 @@ def run_model(model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
 
 
 def run_node(
-    node: NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: object = None, opset_version: int = NEWEST
+    node: NodeProto,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: object = None,
+    opset_version: int = NEWEST,
 ) -> tuple[Any, ...]:
     """Run one node on its `inputs`. `outputs_info`, a hint of the results' types and shapes, is not needed."""
     names = list(filter(None, node.input))
     if len(names) != len(inputs):
         raise ArgumentError(f"the node takes the inputs {listing(names)}, but got {len(inputs)}.")
     arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
-    sources = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in arrays.items()]
-    graph = helper.make_graph([node], "node", sources, [helper.make_empty_tensor_value_info(y) for y in node.output if y])
+    sources = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in arrays.items()
+    ]
+    graph = helper.make_graph(
+        [node], "node", sources, [helper.make_empty_tensor_value_info(y) for y in node.output if y]
+    )
     opsets = [helper.make_opsetid(domain, version) for domain, version in {node.domain: 1, "": opset_version}.items()]
     return run_model(helper.make_model(graph, opset_imports=opsets), arrays, device)
 

@@ -87,7 +87,9 @@ class Folder:
                 node.payload.fixed = True
 
     def _intern(self, array: HostArray, dtype: DataType, make: Callable[[], Tensor]) -> Tensor:
-        contents = tuple(array.flat) if array.dtype == object else array.tobytes() if array.size <= MOST_FOLDED else None
+        contents = (
+            tuple(array.flat) if array.dtype == object else array.tobytes() if array.size <= MOST_FOLDED else None
+        )
         key = (dtype, array.shape, contents)
         if contents is None or key not in self._by_value:
             tensor = self._by_value[key] = make()

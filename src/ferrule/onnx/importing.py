@@ -11,10 +11,10 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from ferrule.core.errors import FerruleError, FileFormatError, UnsupportedError, blaming
-from ferrule.onnx.faults import validating
 from ferrule.graph.graph import Graph
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.element_types import CODES, NARROW
+from ferrule.onnx.faults import validating
 from ferrule.onnx.folding import Folder
 from ferrule.onnx.operators.registry import Call, Operator, Steps
 from ferrule.onnx.reading import read_array
@@ -148,7 +148,9 @@ class Importer:
         self, operator: Operator, call: Call, sources: Sources, attributes: Mapping[str, AttributeProto]
     ) -> Sequence[Any] | Steps:
         """Results that depend only on constants are worked out, once for all the layers that repeat them."""
-        constant = operator.repeatable and bool(sources) and all(x is None or x in self.folder.constants for x in sources)
+        constant = (
+            operator.repeatable and bool(sources) and all(x is None or x in self.folder.constants for x in sources)
+        )
         key = None
         if constant:
             key = (id(operator), call.wanted, *map(id, sources), *(a.SerializeToString() for a in attributes.values()))

@@ -33,7 +33,12 @@ class Initializers:
         interface = {value.name for value in (*graph.input, *graph.output)}
         for node in graph.node:
             merged = node.op_type == "Identity" and not node.domain and len(node.input) == len(node.output) == 1
-            if merged and node.input[0] in self._stored and node.output[0] not in interface and node.output[0] not in self._originals:
+            if (
+                merged
+                and node.input[0] in self._stored
+                and node.output[0] not in interface
+                and node.output[0] not in self._originals
+            ):
                 self._originals[node.output[0]] = node.input[0]
             else:
                 self.other_nodes.append(node)

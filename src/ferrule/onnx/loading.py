@@ -87,7 +87,9 @@ def build(importer: Importer, trainable: Trainable, shapes: Shapes, constants: M
     return graph
 
 
-def _inputs(importer: Importer, defaults: Iterable[str], shapes: Shapes, constants: Mapping[str, Any]) -> dict[str, Tensor]:
+def _inputs(
+    importer: Importer, defaults: Iterable[str], shapes: Shapes, constants: Mapping[str, Any]
+) -> dict[str, Tensor]:
     """An input that has an initializer too is that initializer, unless `constants` has a value for it."""
     declared = {value.name: value for value in importer.model.graph.input}
     fed = dict(declared)
@@ -96,7 +98,11 @@ def _inputs(importer: Importer, defaults: Iterable[str], shapes: Shapes, constan
     if unknown := [name for name in constants if name not in declared]:
         raise UnknownNameError(f"constants has {listing(unknown)}, but the model's inputs are {listing(declared)}.")
     axes = dict.fromkeys(axis for value in fed.values() for axis in _declared_shape(value) if isinstance(axis, str))
-    lengths = {name: integer(f"axis {name!r}", given, least=0) for name, given in shapes.items() if name in axes and not isinstance(given, Sequence)}
+    lengths = {
+        name: integer(f"axis {name!r}", given, least=0)
+        for name, given in shapes.items()
+        if name in axes and not isinstance(given, Sequence)
+    }
     if unknown := [name for name in shapes if name not in fed and name not in lengths]:
         raise UnknownNameError(
             f"shapes has {listing(unknown)}, but the inputs are {listing(fed)} and their named axes {listing(axes)}."
@@ -136,13 +142,17 @@ def _input(importer: Importer, value: ValueInfoProto, shape: Any, lengths: Mappi
         raise ShapeError(f"the file does not say how many axes it has. Pass shapes={{{value.name!r}: (...)}}.")
     if shape is not None and (not isinstance(shape, tuple | list) or (has_rank and len(shape) != len(declared))):
         raise ShapeError(f"the file gives it the shape {tuple(declared)}, but shapes gives {shape!r}.")
-    axes = [lengths.get(axis, axis) if isinstance(axis, str) else axis for axis in (declared if shape is None else shape)]
+    axes = [
+        lengths.get(axis, axis) if isinstance(axis, str) else axis for axis in (declared if shape is None else shape)
+    ]
     return importer.typed(importer.graph.input(value.name, axes, data_type(code)), code)
 
 
 def _constant(importer: Importer, value: ValueInfoProto, given: Any) -> Tensor:
     code, declared, array = _element_type(value), _declared_shape(value), host_array(given)
-    fits = array.ndim == len(declared) and all(isinstance(a, str) or a == b for a, b in zip(declared, array.shape, strict=True))
+    fits = array.ndim == len(declared) and all(
+        isinstance(a, str) or a == b for a, b in zip(declared, array.shape, strict=True)
+    )
     if value.type.tensor_type.HasField("shape") and not fits:
         raise ShapeError(f"the file gives it the shape {tuple(declared)}, but its constant has {array.shape}.")
     dtype = data_type(code)

@@ -11,8 +11,8 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, MissingFileError
 from ferrule.graph.files import accessing
-from ferrule.onnx.faults import validating
 from ferrule.onnx.element_types import NARROW, data_type
+from ferrule.onnx.faults import validating
 
 
 def read_model(path: object) -> ModelProto:

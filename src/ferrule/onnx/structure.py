@@ -54,4 +54,6 @@ def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProt
     try:
         return [nodes[number] for number in TopologicalSorter(needs).static_order()]
     except CycleError as error:
-        raise FileFormatError(f"the nodes {listing(label(nodes[n]) for n in error.args[1][1:])} form a cycle.") from None
+        raise FileFormatError(
+            f"the nodes {listing(label(nodes[n]) for n in error.args[1][1:])} form a cycle."
+        ) from None

@@ -20,7 +20,7 @@ NORMALIZATIONS = ("Batch", "Instance", "Group", "Layer", "RMS")
 SLOTS: Mapping[str, Mapping[int, str]] = {
     **dict.fromkeys(
         ["Conv", "ConvTranspose", "PRelu", *(f"{kind}Normalization" for kind in NORMALIZATIONS)],
-        {1: "weight", 2: "bias"},  # noqa: RUF024  (it is never changed)
+        {1: "weight", 2: "bias"},
     ),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"}),  # noqa: RUF024
     "Gemm": {0: "weight", 1: "weight", 2: "bias"},

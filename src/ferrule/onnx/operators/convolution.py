@@ -50,7 +50,14 @@ def _kernel(x: Tensor, weight: Tensor, declared: Ints) -> Ints:
 
 @operator("Conv")
 def convolve(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, kernel_shape: Ints = (), **window: Any
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    **window: Any,
 ) -> Tensor:
     settings = geometry(x.shape, _kernel(x, weight, kernel_shape), **window)
     return apply("convolution", x, weight, *given(bias), groups=group, **settings)
@@ -74,7 +81,9 @@ def _transposed(
     settings = geometry(x.shape, kernel, **window)
     axes = axis_settings(x.shape, kernel, settings["stride"], settings["dilation"], settings["padding"])
     extras = spread("output_padding", per_axis("output_padding", output_padding or 0, least=0), x.shape)
-    wanted: Shape = output_shape[-len(axes) :] or (() if odd_after is None else tuple(a.extent * a.stride for a in axes))
+    wanted: Shape = output_shape[-len(axes) :] or (
+        () if odd_after is None else tuple(a.extent * a.stride for a in axes)
+    )
     sides: list[tuple[int, int]] = list(settings["padding"])
     for number, length in enumerate(wanted):
         axis = axes[number]

@@ -20,7 +20,10 @@ def _gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @operator("GatherElements")
 def _gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    reached = (slice(None if number == axis or have == want else want) for number, (have, want) in enumerate(zip(x.shape, indices.shape, strict=True)))
+    reached = (
+        slice(None if number == axis or have == want else want)
+        for number, (have, want) in enumerate(zip(x.shape, indices.shape, strict=True))
+    )
     return take_along_axis(x[tuple(reached)], indices, axis)
 
 

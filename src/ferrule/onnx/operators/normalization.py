@@ -41,7 +41,10 @@ def _batch_normalization(
     others, wide = (0, *range(2, x.ndim)), widened(x)
     moments = (wide.mean(others), wide.var(others)) if training else (widened(mean), widened(variance))
     y = (wide - along(moments[0], 1, x.ndim)) * along(gain / sqrt(moments[1] + epsilon), 1, x.ndim)
-    moved = (as_type(old * momentum + new * (1 - momentum), old.dtype) for old, new in zip((mean, variance), moments, strict=True))
+    moved = (
+        as_type(old * momentum + new * (1 - momentum), old.dtype)
+        for old, new in zip((mean, variance), moments, strict=True)
+    )
     return [as_type(y + along(bias, 1, x.ndim), x.dtype), *(moved if training else ())]
 
 
@@ -66,7 +69,14 @@ def _group_normalization(
 
 @operator("LayerNormalization")
 def _layer_normalization(
-    call: Call, x: Tensor, gain: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    call: Call,
+    x: Tensor,
+    gain: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
     axes, shape = tuple(range(axis, x.ndim)), x.shape[axis:]
@@ -99,7 +109,9 @@ def _lp_normalization(call: Call, x: Tensor, *, axis: int = -1, p: int = 2) -> T
 
 
 @operator("LRN")
-def _local_response(call: Call, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+def _local_response(
+    call: Call, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
     reach = integer("size", size, least=1) - 1
     squares = pad(square(widened(x)), [(0, 0), (reach // 2, reach - reach // 2), *[(0, 0)] * (x.ndim - 2)])
     first, *others = (cut(squares, 1, slice(start, start + x.shape[1])) for start in range(size))

@@ -21,7 +21,13 @@ def _pad_by_attributes(call: Call, x: Tensor, *, pads: Ints, mode: str = "consta
 
 @operator("Pad", since=11)
 def _pad(
-    call: Call, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
+    call: Call,
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
 ) -> Tensor:
     return _padded(call, x, call.sizes(pads, "the pads"), value, call.axes(axes), mode)
 
@@ -33,7 +39,9 @@ def _padded(call: Call, x: Tensor, pads: Sequence[Dim], value: Tensor | None, ax
     sides = dict(zip(positions, zip(pads, pads[len(positions) :], strict=False), strict=True))
     pairs = [sides.get(axis, (0, 0)) for axis in range(x.ndim)]
     if not all(dims.at_most(0, side) for side in pads):
-        x = x[tuple(slice(-dims.minimum(a, 0), n + dims.minimum(b, 0)) for (a, b), n in zip(pairs, x.shape, strict=True))]
+        x = x[
+            tuple(slice(-dims.minimum(a, 0), n + dims.minimum(b, 0)) for (a, b), n in zip(pairs, x.shape, strict=True))
+        ]
     widths = [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in pairs]
     if mode == "constant":
         return _filled(call, x, widths, value) if x.ndim else x

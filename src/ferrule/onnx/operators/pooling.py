@@ -9,7 +9,9 @@ from ferrule.onnx.operators.reduction import norm
 from ferrule.onnx.operators.registry import Call, Ints, as_type, operator
 
 
-def pool(x: Tensor, type: str, *, kernel_shape: Ints, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Tensor:
+def pool(
+    x: Tensor, type: str, *, kernel_shape: Ints, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
+) -> Tensor:
     return apply(
         "pooling",
         x,

@@ -115,7 +115,9 @@ class Operator:
     def _required(self) -> list[str]:
         return [p.name for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
 
-    def __call__(self, call: Call, sources: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Sequence[Any] | Steps:
+    def __call__(
+        self, call: Call, sources: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> Sequence[Any] | Steps:
         if self._attributes is not None and (unknown := attributes.keys() - self._attributes):
             raise UnsupportedError(f"the attribute {listing(sorted(unknown))} is not supported.")
         for position, name in enumerate(self._required):

@@ -101,7 +101,9 @@ def _slice(
     call: Call, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
     first, last = call.sizes(starts, "the starts"), call.sizes(ends, "the ends")
-    return _sliced(x, first, last, call.axes(axes), [1] * len(first) if steps is None else call.numbers(steps, "the steps"))
+    return _sliced(
+        x, first, last, call.axes(axes), [1] * len(first) if steps is None else call.numbers(steps, "the steps")
+    )
 
 
 def _sliced(x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Ints | None, steps: Sequence[int]) -> Tensor:
@@ -109,7 +111,9 @@ def _sliced(x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Ints | 
     positions = axes_of(tuple(range(len(starts))) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(positions, starts, ends, steps, strict=True):
         extent = x.shape[axis]
-        if step < 0 and isinstance(start, int) and start < -1:  # Unlike Python's, this start never lies before the first.
+        if (
+            step < 0 and isinstance(start, int) and start < -1
+        ):  # Unlike Python's, this start never lies before the first.
             start = dims.maximum(start + extent, 0)
         items[axis] = slice(_bound(start, extent, -step), _bound(end, extent, step), step)
     return x[tuple(items)]
@@ -133,7 +137,9 @@ def _triangle(call: Call, x: Tensor, k: Tensor | None = None, *, upper: int = 1)
 def _depth_to_space(call: Call, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (batch, channels, height, width), n = x.shape, integer("blocksize", blocksize, least=1)
     depth = channels // n**2
-    split, order = one_of("mode", mode, {"DCR": ((n, n, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, n, n), (0, 1, 4, 2, 5, 3))})
+    split, order = one_of(
+        "mode", mode, {"DCR": ((n, n, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, n, n), (0, 1, 4, 2, 5, 3))}
+    )
     return x.reshape(batch, *split, height, width).transpose(order).reshape(batch, depth, height * n, width * n)
 
 
