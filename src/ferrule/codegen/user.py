@@ -1,0 +1,237 @@
+"""The schedule of a user's kernel, on any device: its script, replayed so that nothing in it can go wrong.
+
+An index is a `Dim` whose range is true, so an access is guarded unless `dims` proves that it need not be. One that
+comes from data, or that could overflow, is first clamped to a range that reaches far beyond any tensor on both sides.
+Arithmetic is that of tensors, which never traps.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import and_
+
+from ferrule.codegen.frame import Frame, place_of
+from ferrule.codegen.loops import SIMPLE_COST
+from ferrule.core import dims
+from ferrule.core.dims import Compound, Dim, Shape
+from ferrule.core.dtypes import DataType, working_type
+from ferrule.core.errors import ShapeError, blaming
+from ferrule.ir.groups import index_symbols
+from ferrule.ir.parts import Part
+from ferrule.ir.user import UserKernel, function_named
+from ferrule.lang.convert import convert, from_memory, memory_type, to_memory
+from ferrule.lang.indexing import Guards, undecided
+from ferrule.lang.kernel import Value, Variable
+from ferrule.lang.user.script import Step
+
+EXACT = 2**50  # Integers up to here are safe in an int64, and in the floats that `dims` keeps ranges in.
+MOST_TASKS = 2**24
+
+
+def trace_user_kernel(frame: Frame) -> tuple[Dim, Dim]:
+    """Trace the kernel of the frame's `UserKernel`. Returns its number of tasks, and its work."""
+    y, indexer = frame.group.scheduled, frame.indexer
+    assert y is not None and isinstance(y.op, UserKernel)
+    script, total = y.op.script, dims.product(y.op.script.tasks)
+    if not all(map(_is_exact, (total, *script.tasks))):
+        with blaming(y.origin):
+            raise ShapeError(f"a grid of {script.tasks} tasks is too large to run.")
+    # A device's task takes as many of the user's as make it worth starting.
+    worthwhile = frame.grid.task_elements * SIMPLE_COST // max(dims.bound(script.task_work), 1)
+    run = max(worthwhile, dims.ceildiv(dims.bound(total), MOST_TASKS), 1)
+    tasks = dims.ceildiv(total, run)
+    if dims.bound(total):
+        (task,) = indexer.task([tasks])
+        with indexer.loop(dims.minimum(run, total - task * run), certain=True) as turn:
+            _Replay(frame, indexer.place(indexer.value(task * run + turn), script.tasks)).run(script.steps)
+    return tasks, dims.minimum(y.op.work(y), EXACT)
+
+
+def _is_exact(dim: Dim) -> bool:
+    """Whether `dim` is small, and can be computed without overflow, so that it really lies within its range."""
+    atoms = (atom for atoms in dims.terms_of(dim) for atom in atoms if isinstance(atom, Compound))
+    small = all(abs(end) <= EXACT for end in dims.interval_of(dim))
+    return small and all(_is_exact(operand) for atom in atoms for operand in atom.operands)
+
+
+def _held_type(dtype: DataType) -> DataType:
+    """The type of a value in registers. 16-bit floats and complex numbers stay bits, so moving them changes none."""
+    return dtype if dtype is DataType.BOOL else memory_type(dtype.carrier)
+
+
+class _Replay:
+    def __init__(self, frame: Frame, task: Shape) -> None:
+        self.frame, self.k, self.indexer, self.task = frame, frame.kernel, frame.indexer, task
+        y = frame.group.scheduled
+        assert y is not None and isinstance(y.op, UserKernel)
+        self.script, self.sources = y.op.script, y.operands
+        parts = (store.tensor for store in frame.group.stores)
+        self.results = {part.op.index: frame.pointers[part] for part in parts if isinstance(part.op, Part)}
+        self.registers: dict[int, Dim | Value] = {}
+        self.types: dict[int, DataType] = {}
+        self.variables: dict[int, Variable] = {}
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            result = self.instruction(step)
+            self.types[step.number] = step.dtype
+            if result is not None:
+                self.registers[step.number] = result.splat() if step.per_lane and isinstance(result, Value) else result
+
+    def value(self, number: int) -> Value:
+        held = self.registers[number]
+        return held if isinstance(held, Value) else self.indexer.value(held)
+
+    def dim(self, number: int) -> Dim:
+        held = self.registers[number]
+        return self.indexer.bind_unknown(held) if isinstance(held, Value) else held
+
+    def instruction(self, step: Step) -> Dim | Value | None:
+        operands, held = step.operands, _held_type(step.dtype)
+        match step.op:
+            case "lane":
+                return self.indexer.lane.dim
+            case "task":
+                return self.task[step.detail]
+            case "position":
+                form, symbols = step.detail
+                return dims.substitute(form, dict(zip(symbols, map(self.dim, operands), strict=True)))
+            case "constant":
+                return self.k.constant((float if held.is_float else int)(step.detail), held)
+            case "apply":
+                return function_named(step.detail).emit(*self.k.spread(*map(self.value, operands)))
+            case "convert":
+                return _converted(self.value(operands[0]), self.types[operands[0]], step.dtype)
+            case "bitcast":
+                return self.value(operands[0]).bitcast(held)
+            case "fold":
+                return self.value(operands[0]).splat().fold(function_named(step.detail).emit)
+            case "shuffle":
+                moved = self.shuffle(self.value(operands[0]).splat(), operands[1])
+                return moved if step.per_lane else moved.first()
+            case "read":
+                return self.variables[operands[0]].value
+            case "load":
+                return self.load(step)
+        self.statement(step)
+        return None
+
+    def statement(self, step: Step) -> None:
+        match step.op, step.operands:
+            case "declare", (initial,):
+                self.variables[step.number] = Variable(self.value(initial).splat() if step.per_lane else self.value(initial))
+            case "assign", (number, new):
+                self.variables[number].value = self.value(new)
+            case "assign", (number, new, mask):
+                variable = self.variables[number]
+                variable.value = self.value(mask).select(self.value(new), variable.value)
+            case "when", (condition,):
+                with self.k.when(self.value(condition)):
+                    self.run(step.body)
+            case "loop", (count,):
+                self.loop(step, count)
+            case _:
+                self.store(step)
+
+    def loop(self, step: Step, number: int) -> None:
+        count = self.dim(number)
+        if step.detail.unroll:
+            for self.registers[step.number] in range(step.detail.count):
+                self.run(step.body)
+        elif not _is_exact(count):
+            with self.k.loop(0, self.value(number)) as self.registers[step.number]:
+                self.run(step.body)
+        elif dims.bound(count):
+            with self.indexer.loop(count) as self.registers[step.number]:
+                self.run(step.body)
+
+    def shuffle(self, x: Value, number: int) -> Value:
+        lane, source, lanes = self.indexer.lane, self.dim(number), self.k.lanes
+        known = dims.symbols_of(source) <= {lane}
+        order = tuple(dims.evaluate(source, {lane.name: n}) % lanes for n in range(lanes)) if known else None
+        return x.shuffle(self.value(number).cast(DataType.INT32).splat() & (lanes - 1), order)
+
+    # Memory
+
+    def index(self, shape: Shape, numbers: Sequence[int]) -> tuple[list[Dim], Guards | None]:
+        """An index into `shape`, and what must hold for it to be inside; None if it never is."""
+        index = [self.position(self.dim(number)) for number in numbers]
+        pairs = zip(index, shape, strict=True)
+        return index, undecided([guard for at, length in pairs for guard in (at, length - 1 - at)])
+
+    def position(self, at: Dim) -> Dim:
+        """`at`, or else a position that is as surely outside every tensor as `at` is."""
+        if _is_exact(at):
+            return at
+        lane = self.indexer.lane
+        stride = dims.coefficient(at, lane)
+        along = stride * lane.dim if stride is not None and _is_exact(stride * lane.dim) else 0  # Stays contiguous.
+        far = 3 * EXACT
+        return self.indexer.bind_clamped(self.indexer.value(at - along) + far, 2 * far) - far + along
+
+    def load(self, step: Step) -> Value:
+        access, (fill, *numbers) = step.detail, step.operands
+        index, guards = self.index(access.shape, numbers)
+        outside = self.value(fill)
+        if guards is None or 0 in access.shape:
+            return outside
+        pointer = self.frame.pointers[self.frame.group.operands[access.array].tensor]
+        offset = self.source_offset(access.array, index, access.shape)
+        element = Variable(outside.splat() if step.per_lane else outside)
+
+        def read(guards: Guards) -> None:
+            loaded, inside = self.indexer.load(pointer, offset, guards), self.indexer.mask(guards)
+            loaded = loaded.differs(0) if step.dtype is DataType.BOOL else loaded
+            element.value = loaded if inside is None else inside.select(loaded, outside)
+
+        self.whole_or_masked(guards, read)
+        return element.value
+
+    def source_offset(self, number: int, index: Sequence[Dim], seen_as: Shape) -> Dim:
+        shape, offset = self.sources[number].shape, self.frame.group.operands[number].offset
+        if offset == dims.ravel(index_symbols(shape), shape):
+            return dims.ravel(index, seen_as)
+        at = index if seen_as == shape else dims.unravel(dims.ravel(index, seen_as), shape)
+        return dims.substitute(offset, place_of(shape, at))
+
+    def store(self, step: Step) -> None:
+        access, (stored, *numbers) = step.detail, step.operands
+        index, guards = self.index(access.shape, numbers[: len(access.shape)])
+        if guards is None or access.array not in self.results:  # Nothing uses that result.
+            return
+        pointer, offset = self.results[access.array], dims.ravel(index, access.shape)
+        value = self.value(stored).cast(pointer.dtype)
+        masks = [self.value(number) for number in numbers[len(access.shape) :]]
+        if not access.covers or len(self.script.stores(access.array)) > 1:
+            self.k.fence()  # Another lane may have written the same element before.
+
+        def write(guards: Guards) -> None:
+            inside = self.indexer.mask(guards)
+            conditions = masks if inside is None else [inside, *masks]
+            self.indexer.store_lanes(pointer, offset, value, reduce(and_, conditions) if conditions else None)
+
+        if step.per_lane:
+            self.whole_or_masked(guards, write)
+        else:
+            with self.indexer.when(*guards):
+                self.indexer.store(pointer, offset, value)
+
+    def whole_or_masked(self, guards: Guards, access: Callable[[Guards], None]) -> None:
+        """Call `access` with `guards`. Where the lanes span several registers, masks are slow, so there it is also
+        called without any, for when the first lane and the last are both inside."""
+        lane, varying = self.indexer.lane, [guard for guard in guards if self.indexer.varies(guard)]
+        linear = all(self.indexer.is_linear(guard) for guard in varying)
+        if self.frame.grid.lanes >= self.k.lanes or not varying or not linear:
+            access(guards)
+            return
+        whole = self.indexer.mask([dims.substitute(x, {lane: end}) for x in guards for end in (0, self.k.lanes - 1)])
+        assert whole is not None
+        with self.k.when(whole):
+            access(())
+        with self.k.when(~whole):
+            access(guards)
+
+
+def _converted(x: Value, source: DataType, dtype: DataType) -> Value:
+    x = x if working_type(source) is source else from_memory(x, source)
+    x = convert(x, working_type(dtype))
+    return x if working_type(dtype) is dtype else to_memory(x, dtype)
