@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ferrule import layers, optimizers
+from ferrule import lang, layers, optimizers
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import (
     ArgumentError,
@@ -173,6 +173,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "lang",
     "layers",
     "log",
     "log1p",

@@ -1,10 +1,11 @@
 """The schedule of a user's kernel, on any device: its script, replayed so that nothing in it can go wrong.
 
-An index is a `Dim` whose range is true, so an access is guarded unless `dims` proves that it need not be. One that
-comes from data, or that could overflow, is first clamped to a range that reaches far beyond any tensor on both sides.
-Arithmetic is that of tensors, which never traps.
+An index is a `Dim` whose range is true, so an access is guarded unless `dims` proves that it need not be. Each call
+checks that what comes from sizes and counters is too small to overflow. What comes from data is clamped to a range that
+reaches far beyond any tensor on both sides. Arithmetic is that of tensors, which never traps.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import and_
@@ -12,19 +13,18 @@ from operator import and_
 from ferrule.codegen.frame import Frame, place_of
 from ferrule.codegen.loops import SIMPLE_COST
 from ferrule.core import dims
-from ferrule.core.dims import Compound, Dim, Shape
+from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType, working_type
-from ferrule.core.errors import ShapeError, blaming
 from ferrule.ir.groups import index_symbols
 from ferrule.ir.parts import Part
 from ferrule.ir.user import UserKernel, function_named
 from ferrule.lang.convert import convert, from_memory, memory_type, to_memory
 from ferrule.lang.indexing import Guards, undecided
 from ferrule.lang.kernel import Value, Variable
-from ferrule.lang.user.script import Step
+from ferrule.lang.math import across_lanes
+from ferrule.lang.user.script import FARTHEST, Step
 
-EXACT = 2**50  # Integers up to here are safe in an int64, and in the floats that `dims` keeps ranges in.
-MOST_TASKS = 2**24
+FAR = 3 * FARTHEST
 
 
 def trace_user_kernel(frame: Frame) -> tuple[Dim, Dim]:
@@ -32,25 +32,18 @@ def trace_user_kernel(frame: Frame) -> tuple[Dim, Dim]:
     y, indexer = frame.group.scheduled, frame.indexer
     assert y is not None and isinstance(y.op, UserKernel)
     script, total = y.op.script, dims.product(y.op.script.tasks)
-    if not all(map(_is_exact, (total, *script.tasks))):
-        with blaming(y.origin):
-            raise ShapeError(f"a grid of {script.tasks} tasks is too large to run.")
     # A device's task takes as many of the user's as make it worth starting.
-    worthwhile = frame.grid.task_elements * SIMPLE_COST // max(dims.bound(script.task_work), 1)
-    run = max(worthwhile, dims.ceildiv(dims.bound(total), MOST_TASKS), 1)
+    run = max(frame.grid.task_elements * SIMPLE_COST // max(dims.bound(script.task_work), 1), 1)
     tasks = dims.ceildiv(total, run)
     if dims.bound(total):
         (task,) = indexer.task([tasks])
-        with indexer.loop(dims.minimum(run, total - task * run), certain=True) as turn:
+        with indexer.loop(dims.minimum(run, total - task * run)) as turn:
             _Replay(frame, indexer.place(indexer.value(task * run + turn), script.tasks)).run(script.steps)
-    return tasks, dims.minimum(y.op.work(y), EXACT)
+    return tasks, y.op.work(y)
 
 
-def _is_exact(dim: Dim) -> bool:
-    """Whether `dim` is small, and can be computed without overflow, so that it really lies within its range."""
-    atoms = (atom for atoms in dims.terms_of(dim) for atom in atoms if isinstance(atom, Compound))
-    small = all(abs(end) <= EXACT for end in dims.interval_of(dim))
-    return small and all(_is_exact(operand) for atom in atoms for operand in atom.operands)
+def _is_from_data(dim: Dim) -> bool:
+    return any(math.isinf(symbol.interval[0]) for symbol in dims.symbols_of(dim))
 
 
 def _held_type(dtype: DataType) -> DataType:
@@ -98,15 +91,15 @@ class _Replay:
             case "constant":
                 return self.k.constant((float if held.is_float else int)(step.detail), held)
             case "apply":
-                return function_named(step.detail).emit(*self.k.spread(*map(self.value, operands)))
+                return function_named(step.detail).emit(*map(self.value, operands))
             case "convert":
                 return _converted(self.value(operands[0]), self.types[operands[0]], step.dtype)
             case "bitcast":
                 return self.value(operands[0]).bitcast(held)
             case "fold":
-                return self.value(operands[0]).splat().fold(function_named(step.detail).emit)
+                return across_lanes(function_named(step.detail).emit, self.value(operands[0]).splat()).first()
             case "shuffle":
-                moved = self.shuffle(self.value(operands[0]).splat(), operands[1])
+                moved = self.shuffle(self.value(operands[0]), operands[1])
                 return moved if step.per_lane else moved.first()
             case "read":
                 return self.variables[operands[0]].value
@@ -118,7 +111,8 @@ class _Replay:
     def statement(self, step: Step) -> None:
         match step.op, step.operands:
             case "declare", (initial,):
-                self.variables[step.number] = Variable(self.value(initial).splat() if step.per_lane else self.value(initial))
+                first = self.value(initial)
+                self.variables[step.number] = Variable(first.splat() if step.per_lane else first)
             case "assign", (number, new):
                 self.variables[number].value = self.value(new)
             case "assign", (number, new, mask):
@@ -137,7 +131,7 @@ class _Replay:
         if step.detail.unroll:
             for self.registers[step.number] in range(step.detail.count):
                 self.run(step.body)
-        elif not _is_exact(count):
+        elif _is_from_data(count):
             with self.k.loop(0, self.value(number)) as self.registers[step.number]:
                 self.run(step.body)
         elif dims.bound(count):
@@ -148,7 +142,7 @@ class _Replay:
         lane, source, lanes = self.indexer.lane, self.dim(number), self.k.lanes
         known = dims.symbols_of(source) <= {lane}
         order = tuple(dims.evaluate(source, {lane.name: n}) % lanes for n in range(lanes)) if known else None
-        return x.shuffle(self.value(number).cast(DataType.INT32).splat() & (lanes - 1), order)
+        return x.permute(self.value(number).cast(DataType.INT32) & (lanes - 1), order)
 
     # Memory
 
@@ -160,13 +154,11 @@ class _Replay:
 
     def position(self, at: Dim) -> Dim:
         """`at`, or else a position that is as surely outside every tensor as `at` is."""
-        if _is_exact(at):
+        if not _is_from_data(at):
             return at
-        lane = self.indexer.lane
-        stride = dims.coefficient(at, lane)
-        along = stride * lane.dim if stride is not None and _is_exact(stride * lane.dim) else 0  # Stays contiguous.
-        far = 3 * EXACT
-        return self.indexer.bind_clamped(self.indexer.value(at - along) + far, 2 * far) - far + along
+        stride = self.indexer.stride(at)
+        along = 0 if stride is None or _is_from_data(stride) else stride * self.indexer.lane.dim  # Stays contiguous.
+        return self.indexer.bind_clamped(self.indexer.value(at - along) + FAR, 2 * FAR) - FAR + along
 
     def load(self, step: Step) -> Value:
         access, (fill, *numbers) = step.detail, step.operands
@@ -207,7 +199,11 @@ class _Replay:
         def write(guards: Guards) -> None:
             inside = self.indexer.mask(guards)
             conditions = masks if inside is None else [inside, *masks]
-            self.indexer.store_lanes(pointer, offset, value, reduce(and_, conditions) if conditions else None)
+            mask = reduce(and_, conditions) if conditions else None
+            if self.indexer.varies(offset):
+                self.indexer.store_masked(pointer, offset, value, mask)
+            else:  # Whichever lanes are active, they all name one element.
+                pointer.scatter(value.splat(), self.indexer.value(offset).splat(), mask)
 
         if step.per_lane:
             self.whole_or_masked(guards, write)
@@ -219,7 +215,7 @@ class _Replay:
         """Call `access` with `guards`. Where the lanes span several registers, masks are slow, so there it is also
         called without any, for when the first lane and the last are both inside."""
         lane, varying = self.indexer.lane, [guard for guard in guards if self.indexer.varies(guard)]
-        linear = all(self.indexer.is_linear(guard) for guard in varying)
+        linear = all(self.indexer.stride(guard) is not None for guard in varying)
         if self.frame.grid.lanes >= self.k.lanes or not varying or not linear:
             access(guards)
             return

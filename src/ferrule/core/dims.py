@@ -392,14 +392,19 @@ def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
     return position
 
 
-def unravel(position: Dim, shape: Sequence[Dim]) -> Shape:
+def dot(index: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
+    """The offset of `index` in an array with `strides`."""
+    return sum(at * stride for at, stride in zip(index, strides, strict=True))
+
+
+def unravel(position: Dim, shape: Sequence[Dim], divide: Callable[[Dim, Dim], Dim] = floordiv) -> Shape:
     """The index in `shape` of a row-major `position`, which must lie inside it."""
     index = []
     for extent in reversed(shape[1:]):
-        above = floordiv(position, extent)
+        above = divide(position, extent)
         index.append(position - above * extent)
         position = above
-    return (0 if shape[0] == 1 else position, *reversed(index)) if shape else ()
+    return (0 if isinstance(shape[0], int) and shape[0] == 1 else position, *reversed(index)) if shape else ()
 
 
 def to_json(dim: Dim) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial, reduce
@@ -85,15 +85,20 @@ class Elementwise(Inline):
     def promoted(self, *operands: Operand) -> list[Value]:
         """`operands` as values of the one type in which this operation uses them."""
         terms = [size_of(x) if isinstance(x, Symbolic) else x for x in operands]
-        types = [x.dtype for x in terms if isinstance(x, Value)]
+        dtype = self.operand_type([x.dtype if isinstance(x, Value) else x for x in terms])
+        return [cast(x, dtype) if isinstance(x, Value) else literal(x, dtype) for x in terms]
+
+    def operand_type(self, operands: Sequence[DataType | Number]) -> DataType:
+        """The one type in which this operation uses values of some types, and numbers."""
+        types = [x for x in operands if isinstance(x, DataType)]
         common = reduce(promote, types) if types else None
-        for x in terms:
-            common = common if isinstance(x, Value) else type_of_number(x, common)
+        for x in operands:
+            common = common if isinstance(x, DataType) else type_of_number(x, common)
         assert common is not None
         dtype = self.domain.admit(common)
         if dtype is None:
             raise DataTypeError(f"{self.name} takes {self.domain.value}, but got {common}.")
-        return [cast(x, dtype) if isinstance(x, Value) else literal(x, dtype) for x in terms]
+        return dtype
 
     @property
     def cost(self) -> int:

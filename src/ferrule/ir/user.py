@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ferrule.core import dims
@@ -11,11 +11,13 @@ from ferrule.core.dtypes import DataType, Number
 from ferrule.ir.elementwise import Elementwise
 from ferrule.ir.layout import Place
 from ferrule.ir.parts import Bundle, parts
-from ferrule.ir.value import OPERATORS, TensorType, Value
+from ferrule.ir.value import OPERATORS, Requirement, TensorType, Value
 from ferrule.ir.views import Broadcast
 from ferrule.ir.windows import Windows
-from ferrule.lang.user.script import Script
+from ferrule.lang.user.script import FARTHEST, Script
 from ferrule.lang.user.tracer import record
+
+MOST_TASKS = 2**31 - 1
 
 Signature = tuple[Shape, DataType]
 Backward = Callable[[Mapping[int, Value], Sequence[Value], Sequence[Value]], tuple[Value | None, ...]]
@@ -32,6 +34,12 @@ class UserKernel(Bundle):
 
     def result_types(self, *operands: TensorType) -> list[TensorType]:
         return list(self.results)
+
+    def requirements(self, *operands: TensorType) -> Iterable[Requirement]:
+        tasks = dims.product(self.script.tasks)
+        yield Requirement(MOST_TASKS - tasks, f"a kernel can have {MOST_TASKS:,} tasks, but this one has {tasks}.")
+        for reach in self.script.reaches:
+            yield Requirement(FARTHEST - reach, f"an index or a loop may reach {reach}, and the limit is 2**50.")
 
     def work(self, y: Value) -> Dim:
         return dims.product(self.script.tasks) * self.script.task_work

@@ -213,7 +213,7 @@ class Strided(View):
         return replace(x, shape=self.shape)
 
     def source(self, index: Shape, x: TensorType) -> Shape:
-        return (sum((at * stride for at, stride in zip(index, self.strides, strict=True)), self.offset),)
+        return (self.offset + dims.dot(index, self.strides),)
 
     def repeats(self, y: Value) -> bool:
         return True

@@ -5,6 +5,7 @@ offset depends on `lane` decides the access: not at all, one scalar; with coeffi
 with another coefficient, a strided vector; in any other way, or through a symbol for a vector, a gather.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -40,12 +41,7 @@ class Indexer:
 
     def bind(self, value: Value, extent: Dim) -> Dim:
         """A symbol for `value`, which lies from 0 up to `extent`."""
-        position = dims.counter(next(self._names), extent)
-        if symbol := dims.as_symbol(position):
-            self._values[symbol] = value
-            if value.vector:
-                self._vectors.add(symbol)
-        return position
+        return self._bound(dims.counter(next(self._names), extent), value)
 
     def bind_clamped(self, value: Value, extent: Dim) -> Dim:
         """A symbol for the integer `value`, moved to the nearer end if it is outside `extent`."""
@@ -53,14 +49,32 @@ class Indexer:
         value = (last < value).select(last, value)
         return self.bind((value < 0).select(0, value), extent)
 
+    def bind_unknown(self, value: Value) -> Dim:
+        """A symbol for `value`, which may be any integer."""
+        return self._bound(Symbol(next(self._names), -math.inf).dim, value)
+
+    def _bound(self, position: Dim, value: Value) -> Dim:
+        if symbol := dims.as_symbol(position):
+            self._values[symbol] = value
+            if value.vector:
+                self._vectors.add(symbol)
+        return position
+
+    def stride(self, dim: Dim) -> Dim | None:
+        """How much `dim` grows from each lane to the next, or None if that is not the same for all."""
+        return self._along_lanes(dim)[1]
+
     def varies(self, dim: Dim) -> bool:
         """Whether `dim` may differ from lane to lane."""
-        return self._along_lanes(dim)[1] != 0
+        return self.stride(dim) != 0
 
     def task(self, extents: Sequence[Dim]) -> tuple[Dim, ...]:
         """The running task's place in a grid of `extents`."""
-        number = self.bind(self.kernel.task, dims.product(extents))
-        coordinates = dims.unravel(number, extents)
+        return self.place(self.kernel.task, extents)
+
+    def place(self, number: Value, extents: Sequence[Dim]) -> tuple[Dim, ...]:
+        """The place with this row-major `number` in a grid of `extents`."""
+        coordinates = dims.unravel(self.bind(number, dims.product(extents)), extents)
         return tuple(self.bind(self.value(at), extent) for at, extent in zip(coordinates, extents, strict=True))
 
     @contextmanager
@@ -139,7 +153,9 @@ class Indexer:
 
     def store(self, pointer: Pointer, offset: Dim, value: Value, guards: Guards = ()) -> None:
         """Write `value` at `offset` where `guards` hold. A vector needs an offset for each lane."""
-        mask = self.mask(guards)
+        self.store_masked(pointer, offset, value, self.mask(guards))
+
+    def store_masked(self, pointer: Pointer, offset: Dim, value: Value, mask: Value | None) -> None:
         base, stride = self._along_lanes(offset)
         if stride is None:
             pointer.scatter(value.splat(), self.value(offset), mask)

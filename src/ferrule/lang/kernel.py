@@ -101,9 +101,10 @@ class Value(Operators):
         """Each lane receives the value of lane `lane ^ distance`."""
         return self.kernel.effect("exchange", (self,), self.dtype, True, distance)
 
-    def permute(self, sources: Value) -> Value:
-        """Each lane receives the value of the lane whose number it has in the int32 vector `sources`."""
-        return self.kernel.effect("permute", (self.splat(), sources.splat()), self.dtype, True)
+    def permute(self, sources: Value, known: tuple[int, ...] | None = None) -> Value:
+        """Each lane receives the value of the lane whose number it has in the int32 vector `sources`. It is faster
+        if those numbers are also `known`."""
+        return self.kernel.effect("permute", (self.splat(), sources.splat()), self.dtype, True, known)
 
     def add_byte_products(self, unsigned: Value, signed: Value) -> Value:
         """This running sum, which starts as 0, plus the products of the four bytes in each lane of two words.
@@ -241,6 +242,10 @@ class Kernel:
     def lane(self, dtype: DataType) -> Value:
         """The vector 0, 1, 2, ..."""
         return self.pure("lane", (), dtype, True)
+
+    def fence(self) -> None:
+        """What any lane has written so far comes before what any lane writes from now on."""
+        self.effect("fence", (), DataType.BOOL, False)
 
     def constant(self, number: Number, dtype: DataType, *, vector: bool = False) -> Value:
         with np.errstate(over="ignore"):

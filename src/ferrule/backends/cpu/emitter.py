@@ -137,6 +137,10 @@ class _Printer:
             )
         return vector
 
+    def shuffle(self, value: Value, sources: Iterable[int]) -> str:
+        order = f"<{self.lanes} x i32> {self.sequence(DataType.INT32, sources)}"
+        return self.let(f"shufflevector {self.typed(value)}, {self.type_of(value)} poison, {order}")
+
     def extract(self, value: Value, lane: int) -> str:
         return self.let(f"extractelement {self.typed(value)}, i32 {lane}") if value.vector else self.name(value)
 
@@ -239,9 +243,12 @@ class _Printer:
                 return self.splat(value.dtype, self.name(operands[0]))
             case "first":
                 return self.extract(operands[0], 0)
+            case "fence":
+                return ""
             case "exchange":
-                order = self.sequence(DataType.INT32, (lane ^ value.detail for lane in range(self.lanes)))
-                return self.let(f"shufflevector {self.typed(operands[0])}, {kind} poison, <{self.lanes} x i32> {order}")
+                return self.shuffle(operands[0], (lane ^ value.detail for lane in range(self.lanes)))
+            case "permute" if value.detail:
+                return self.shuffle(operands[0], value.detail)
             case "permute":  # LLVM makes one instruction of this where there is one.
                 sources = (self.extract(operands[1], lane) for lane in range(self.lanes))
                 picks = (self.let(f"extractelement {self.typed(operands[0])}, i32 {source}") for source in sources)
@@ -310,7 +317,7 @@ class _Printer:
             return self.call(kind, function, [pointers, self.lane_mask(mask), (kind, "zeroinitializer")])
         stride = self.name(spacing[0]) if spacing else ""
         if not _always(mask):  # Reading zeros from elsewhere is cheaper than a mask, or than a branch.
-            self.declarations["@zeros = private constant [128 x i8] zeroinitializer, align 64"] = None
+            self.declarations[f"@zeros = private constant [{8 * self.lanes} x i8] zeroinitializer, align 64"] = None
             pointer = self.let(f"select {self.typed(mask)}, ptr {pointer}, ptr @zeros")
             stride = stride and self.let(f"select {self.typed(mask)}, i64 {stride}, i64 0")
         if not stride:

@@ -131,6 +131,8 @@ class _Printer:
                     return f"if ({mask}) {pointer}[{self.place(value, spacing)}] = {stored};"
                 # Every lane has read the old value before the first writes, and may read the new one after.
                 return f"__syncwarp(); if (lane == 0 && {mask}) *{pointer} = {stored}; __syncwarp();"
+            case "fence":
+                return "__syncwarp();"
             case "prefetch":
                 return f'asm volatile("prefetch.L2 [%0];" :: "l"({operands[0]}));'
             case "pointer":

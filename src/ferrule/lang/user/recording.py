@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,13 +11,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ferrule.core import dims
-from ferrule.core.dims import Dim, Symbol
+from ferrule.core.dims import Atom, Compound, Dim, Symbol
 from ferrule.core.dtypes import DataType, Number
 from ferrule.core.errors import ArgumentError
 from ferrule.lang.user.script import LANES, Step
 
 Typing = Callable[[str, Sequence[DataType | Number]], DataType]
 """The type in which an element-wise function, given by NumPy's name, uses operands of some types, and numbers."""
+LAST_POSITION = 2**62
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
@@ -49,8 +51,12 @@ class Recording:
         self.typing, self.axes = typing, axes
         self.scopes = [Scope()]
         self.registers: dict[Symbol, Register] = {}
+        self.reaches: dict[Dim, None] = {}
         self._numbers = count()
-        self.lane = self.symbol(self.add("lane", (), DataType.INT64, True), 0, LANES - 1)
+        self.lane = Symbol("$lane", 0, LANES - 1)
+        self.registers[self.lane] = self.add("lane", (), DataType.INT64, True)
+        self.scopes[0].counters[self.lane] = LANES
+        self._largest: dict[Symbol, Dim] = {self.lane: LANES}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -60,10 +66,26 @@ class Recording:
         finally:
             _current.reset(token)
 
-    def symbol(self, register: Register, low: float, high: float) -> Symbol:
-        symbol = Symbol(f"$u{register.number}", low, high)
-        self.registers[symbol] = register
+    def symbol(self, register: Register, extent: Dim | None = None) -> Symbol:
+        """A symbol for a uniform int64: a counter up to `extent`, or without that, any number."""
+        symbol = Symbol(f"$u{register.number}", *((-math.inf, math.inf) if extent is None else (0, LAST_POSITION)))
+        self.registers[symbol], self._largest[symbol] = register, 0 if extent is None else self.reach(extent)
         return symbol
+
+    def reach(self, form: Dim) -> Dim:
+        """A size that `form` does not exceed in magnitude, apart from what data adds. It joins the `reaches`."""
+        terms = dims.terms_of(form).items()
+        reach = sum(abs(factor) * dims.product(map(self._reach_of, atoms)) for atoms, factor in terms)
+        self.reaches[reach] = None
+        return reach
+
+    def _reach_of(self, atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return self._largest.get(atom, atom.dim)
+        assert isinstance(atom, Compound)
+        left, right = map(self.reach, atom.operands)
+        divides = atom.function == "floordiv" and isinstance(atom.operands[1], int)
+        return left // right + 1 if divides else left + right
 
     def is_size(self, dim: Dim | None) -> bool:
         """Whether `dim` depends on the sizes of the sources alone."""

@@ -12,6 +12,8 @@ from ferrule.core.dtypes import DataType
 
 LANES = 32
 """On every device, so that shuffles and the order of sums are the same on all."""
+FARTHEST = 2**50
+"""No tensor is longer, and indices up to here are exact in the floats that `dims` keeps ranges in."""
 UNKNOWN_TRIPS = 16  # A guess at a loop whose length depends on data.
 
 
@@ -54,10 +56,14 @@ class Trips:
 
 @dataclass(frozen=True)
 class Script:
-    """`steps` run once for each place in a grid of `tasks`."""
+    """`steps` run once for each place in a grid of `tasks`.
+
+    As far as sizes and counters decide them, no index and no count of steps is larger than one of the `reaches`.
+    """
 
     tasks: Shape
     steps: tuple[Step, ...]
+    reaches: Shape
 
     def stores(self, result: int) -> list[Access]:
         return [step.detail for step in _walk(self.steps) if step.op == "store" and step.detail.array == result]

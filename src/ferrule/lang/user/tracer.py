@@ -14,11 +14,20 @@ from ferrule.core.errors import ArgumentError, blaming
 from ferrule.lang.user.functions import truth
 from ferrule.lang.user.recording import Recording, Scope, Typing, current
 from ferrule.lang.user.script import LANES, Script, Trips
-from ferrule.lang.user.values import INDEX, Operand, Value, as_index, as_size, as_value, assigned, language_type, register_of
+from ferrule.lang.user.values import (
+    INDEX,
+    Operand,
+    Value,
+    as_index,
+    as_size,
+    as_value,
+    assigned,
+    language_type,
+    register_of,
+)
 from ferrule.lang.user.views import View
 
 MOST_UNROLLED = 256
-LAST_POSITION = 2**62
 
 
 class Tracer:
@@ -49,7 +58,7 @@ class Tracer:
         self._tasks = tuple(dims.maximum(as_size("a number of tasks", count), 0) for count in counts)
         places = []
         for axis, count in enumerate(self._tasks):
-            symbol = recording.symbol(recording.add("task", (), INDEX, False, axis), 0, LAST_POSITION)
+            symbol = recording.symbol(recording.add("task", (), INDEX, False, axis), count)
             recording.scopes[0].counters[symbol] = count
             places.append(Value(symbol.dim))
         return tuple(places) if len(places) > 1 else places[0]
@@ -77,7 +86,7 @@ class Tracer:
             raise ArgumentError(f"only a loop with a fixed number of steps, up to {MOST_UNROLLED}, can be unrolled.")
         scope = Scope(conditional=count is None, mask=recording.scopes[-1].mask)
         with recording.nested("loop", register_of(trips), scope, Trips(count, unroll)) as counter:
-            symbol = recording.symbol(counter, 0, LAST_POSITION)
+            symbol = recording.symbol(counter, trips._form)
             scope.counters = {} if count is None else {symbol: count}
             yield first + Value(symbol.dim) * step
 
@@ -145,13 +154,12 @@ def record(
     """Run `code(k, *sources, *results)` on views of these shapes and types."""
     axes = frozenset(symbol for shape, _ in (*sources, *results) for dim in shape for symbol in dims.symbols_of(dim))
     recording = Recording(typing, axes)
-    recording.scopes[0].counters[recording.lane] = LANES
     with recording.running():
         k = Tracer()
         read = [View(number, *source, is_result=False) for number, source in enumerate(sources)]
         written = [View(number, *result, is_result=True) for number, result in enumerate(results)]
         code(k, *read, *written)
-    script = Script(k._tasks or (), tuple(recording.scopes[0].steps))
+    script = Script(k._tasks or (), tuple(recording.scopes[0].steps), tuple(recording.reaches))
     for number, view in enumerate(written):
         if not script.stores(number):
             raise ArgumentError(f"the code never writes {view}. It must assign to it, as in y[i] = value.")

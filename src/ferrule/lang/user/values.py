@@ -55,7 +55,7 @@ class Value(Operators):
         if not isinstance(held, Register):
             self._form, self._per_lane = held, recording.lane in dims.symbols_of(held)
         elif dtype is INDEX and not per_lane:
-            self._form = recording.symbol(held, -np.inf, np.inf).dim
+            self._form = recording.symbol(held).dim
 
     @property
     def dtype(self) -> DataType:

@@ -92,10 +92,13 @@ class View:
         self._recording.add("store", operands, self._dtype, spread or mask is not None, access)
 
     def _positions(self, index: Sequence[Any]) -> list[Value]:
-        current(self._recording)
+        recording = current(self._recording)
         if len(index) != self.ndim or any(isinstance(at, slice) or at is ... for at in index):
             raise ShapeError(f"{self} takes one integer for each of its {self.ndim} axes, but got {tuple(index)}.")
-        return [as_index(f"an index of {self}", at) for at in index]
+        positions = [as_index(f"an index of {self}", at) for at in index]
+        for position in positions:
+            recording.reach(position._form or 0)
+        return positions
 
     def __iter__(self) -> Never:
         raise DataTypeError(f"{self} cannot be iterated. Index it inside a k.loop.")
