@@ -10,6 +10,7 @@ from ferrule.core.dims import Dim, Shape, Symbol
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ShapeError
 from ferrule.graph.tensor import lengths
+from ferrule.ir.value import TensorType
 from ferrule.runtime.feeding import host_array
 
 
@@ -31,7 +32,7 @@ class TensorDescriptor:
         items = shape if isinstance(shape, tuple | list) else [shape]
         sizes = lengths([Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in items])
         steps = None if sequence_lengths is None else _checked(sequence_lengths, sizes)
-        vars(self).update(shape=sizes, dtype=DataType(dtype), sequence_lengths=steps)
+        vars(self).update(vars(TensorType(sizes, DataType(dtype))), sequence_lengths=steps)
 
     @property
     def ndim(self) -> int:

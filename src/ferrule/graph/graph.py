@@ -16,8 +16,7 @@ from ferrule.core.arguments import flag, integer, text
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, HostArray, convert_losslessly, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
-from ferrule.graph import files, state_dict
-from ferrule.graph.configured import call
+from ferrule.graph import configured, files, state_dict
 from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.initializers import Initializer, first_values
 from ferrule.graph.lowering import result_types
@@ -170,7 +169,7 @@ class Graph(Shortcuts):
         given = self._members(sources if isinstance(sources, Sequence) else [sources])
         labels = {} if loss_labels is None else {"labels": self._member(loss_labels)}
         freezing, first = flag("disable_update", disable_update), len(self._nodes)
-        results = call(layer, *given, **labels)
+        results = configured.call(layer, *given, **labels)
         if freezing:
             used = {x for node in self._nodes[first:] for x in (*node.sources, *node.results)} - {*given, loss_labels}
             Parameters({x.name: x for x in used if isinstance(x, Parameter)}).freeze()
@@ -445,7 +444,7 @@ class Graph(Shortcuts):
             known[payload.name] = self._leaf(kind, operation, payload.name, type, payload)
         elif known[payload.name]._node.payload is not payload:
             raise ArgumentError(
-                f"the graph has another {operation} called {payload.name!r}. Give each layer or inlined graph its own name."
+                f"the graph has another {operation} called {payload.name!r}. Give each layer or graph its own name."
             )
         return known[payload.name]
 

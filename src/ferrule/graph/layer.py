@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 from ferrule.core.arguments import flag, text
 from ferrule.core.dims import Dim
@@ -17,7 +17,11 @@ from ferrule.graph.graph import Graph, Slot
 from ferrule.graph.initializers import Initializer
 from ferrule.graph.parameters import Parameter, Weight
 from ferrule.graph.tensor import Tensor, graph_of, lengths
+from ferrule.runtime.device import Device, as_device
 
+FLOATS = frozenset(dtype for dtype in DataType if dtype.is_float)
+INTEGERS = frozenset(dtype for dtype in DataType if dtype.is_integer)
+ALL_TYPES = FLOATS | INTEGERS | {DataType.BOOL}
 _identifiers = count()
 
 
@@ -33,6 +37,7 @@ class Layer(Configured):
     """Any text, which `Graph.summary` and `Graph.to_dot` show in place of the name. It can be set."""
 
     _debugged = False
+    _source_types: ClassVar[frozenset[DataType]] = FLOATS
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -59,6 +64,15 @@ class Layer(Configured):
     @is_debugging_enabled.setter
     def is_debugging_enabled(self, enabled: bool) -> None:
         self._debugged = flag("is_debugging_enabled", enabled)
+
+    @classmethod
+    def supports_data_type(cls, dtype: DataType | str, device: Device | str = "any") -> bool:
+        """Whether a layer of this class takes a source of `dtype` whatever its settings. All devices agree on that.
+
+        A block of your own says so for floats, unless it overrides this.
+        """
+        as_device(device)
+        return DataType(dtype) in cls._source_types
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the layer's results from its sources."""

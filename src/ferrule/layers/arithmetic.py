@@ -8,7 +8,7 @@ from typing import Any
 from ferrule.core.arguments import Choice, flag, integer
 from ferrule.core.errors import ArgumentError
 from ferrule.graph import functions
-from ferrule.graph.layer import Layer
+from ferrule.graph.layer import ALL_TYPES, FLOATS, INTEGERS, Layer
 from ferrule.graph.tensor import Axes, Tensor, elementwise, tensor, tensors
 
 
@@ -87,6 +87,8 @@ def _check_count(operation: str, sources: Sequence[Any], unary: Container[str]) 
 class Arithmetic(Layer):
     """A function of each element of one source, or of two that broadcast, by its `ArithmeticOperation` or name."""
 
+    _source_types = FLOATS | INTEGERS
+
     def __init__(self, operation: ArithmeticOperation | str, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._settings = {"operation": ArithmeticOperation(operation)}
@@ -130,6 +132,8 @@ TESTS: Mapping[str, Callable[..., Tensor]] = {
 class Comparison(Layer):
     """Booleans from two sources that broadcast, or from one for "logical_not"."""
 
+    _source_types = ALL_TYPES
+
     def __init__(self, operation: ComparisonOperation | str, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._settings = {"operation": ComparisonOperation(operation)}
@@ -171,6 +175,8 @@ REDUCTIONS: Mapping[str, Callable[..., Tensor]] = {
 
 class Reduction(Layer):
     """Combines the elements along one axis, several, or with None all. With `keepdims` they stay, with length 1."""
+
+    _source_types = FLOATS | INTEGERS
 
     def __init__(
         self, type: ReductionType | str, axis: Axes = None, *, keepdims: bool = False, name: str | None = None

@@ -9,7 +9,7 @@ from ferrule.core.arguments import flag, integer, number
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, OutOfRangeError
 from ferrule.graph.initializers import Initializer, first_values
-from ferrule.graph.layer import Layer
+from ferrule.graph.layer import INTEGERS, Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir.embedding import Embed
@@ -25,6 +25,8 @@ class Embedding(Layer):
     With `max_norm`, each row that is looked up is shrunk to that `p_norm`, in the table too, in either mode.
     With `scale_by_frequency`, a row's gradient is divided by the number of its uses in the batch.
     """
+
+    _source_types = INTEGERS
 
     def __init__(
         self,

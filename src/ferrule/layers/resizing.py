@@ -10,7 +10,7 @@ from ferrule.core.arguments import Choice, flag, integer, number
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import Number
 from ferrule.core.errors import ArgumentError, ShapeError
-from ferrule.graph.layer import Layer
+from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.padding import fill_number
 from ferrule.graph.tensor import Tensor, apply, tensor
@@ -116,6 +116,8 @@ class Padding(Layer):
     """Lengthens axes at both ends. `padding` has (before, after), or one size for both, for each of the last axes
     in their own order; a single size pads all spatial axes of (batch, channels, ...). `value` fills a "constant".
     """
+
+    _source_types = ALL_TYPES
 
     def __init__(
         self,

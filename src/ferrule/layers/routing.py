@@ -8,7 +8,7 @@ from ferrule.core.arguments import Choice, axis_of, integer
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import promote
 from ferrule.core.errors import ShapeError
-from ferrule.graph.layer import Layer
+from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, elementwise, tensors
 from ferrule.ir import indexing
@@ -22,6 +22,8 @@ class Gather(Layer):
 
     `indices` has the rank of `x`, and gives the result its shape. An index outside the axis is an error.
     """
+
+    _source_types = ALL_TYPES
 
     def __init__(self, axis: int, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -45,6 +47,8 @@ class Scatter(Layer):
     the copied value. An index outside the axis is an error.
     """
 
+    _source_types = ALL_TYPES
+
     def __init__(self, axis: int, reduction: ScatterReduction | str = "none", *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._settings = {"axis": integer("axis", axis), "reduction": ScatterReduction(reduction)}
@@ -55,6 +59,8 @@ class Scatter(Layer):
 
 class Selection(Layer):
     """`selection(condition, x, y)`: `x` where `condition` is true or not zero, and `y` elsewhere. All broadcast."""
+
+    _source_types = ALL_TYPES
 
     def forward(self, condition: Any, x: Any, y: Any) -> Tensor:
         return elementwise("where", condition, x, y)

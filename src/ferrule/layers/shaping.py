@@ -7,7 +7,7 @@ from ferrule.core.arguments import integer, text
 from ferrule.core.dims import Dim, Symbol, Symbolic
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.joining import checked_sections, chunks, concatenate
-from ferrule.graph.layer import Layer
+from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.tensor import Tensor, lengths, tensor
 
 
@@ -20,6 +20,8 @@ def _listed(name: str, setting: Any) -> tuple[Any, ...]:
 class Reshape(Layer):
     """The same elements in the same row-major order. `shape` includes the batch; one length may be -1, and a
     string stands for the named axis."""
+
+    _source_types = ALL_TYPES
 
     def __init__(self, shape: Sequence[Dim | str], *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -35,6 +37,8 @@ class Reshape(Layer):
 class Transpose(Layer):
     """Axis `k` of the result is `axes[k]` of the input."""
 
+    _source_types = ALL_TYPES
+
     def __init__(self, axes: Sequence[int], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._settings = {"axes": tuple(integer("an axis", axis) for axis in _listed("axes", axes))}
@@ -45,6 +49,8 @@ class Transpose(Layer):
 
 class Slice(Layer):
     """x[start[0]:end[0]:stride[0], ...], by Python's rules, with an entry for each axis. None means an end of it."""
+
+    _source_types = ALL_TYPES
 
     def __init__(
         self,
@@ -78,6 +84,8 @@ class Split(Layer):
     left with nothing are dropped, as by `torch.chunk`, unless the axis is named.
     """
 
+    _source_types = ALL_TYPES
+
     def __init__(self, sections: int | Sequence[Dim], axis: int = 0, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._settings = {"sections": checked_sections(sections), "axis": integer("axis", axis)}
@@ -88,6 +96,8 @@ class Split(Layer):
 
 class Concatenation(Layer):
     """Its sources, or a list of them, one after another along `axis`."""
+
+    _source_types = ALL_TYPES
 
     def __init__(self, axis: int = 0, *, name: str | None = None) -> None:
         super().__init__(name=name)

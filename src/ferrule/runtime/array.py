@@ -47,6 +47,11 @@ class Array:
         """Where the values are."""
         return Device(f"gpu:{self._data.gpu}" if isinstance(self._data, DeviceArray) else "cpu")
 
+    @property
+    def has_valid_numerics(self) -> bool:
+        """Whether no element is NaN or infinite. It reads them on the host."""
+        return bool(np.isfinite(self.numpy()).all())
+
     def numpy(self) -> HostArray:
         """The values as a NumPy array: the same memory on the CPU, and a copy from a GPU."""
         return backend_of(self.device).download(self._data) if isinstance(self._data, DeviceArray) else self._data
