@@ -6,11 +6,16 @@ import re
 import struct
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from harness import assert_close
+from safetensors.torch import load_file
+from torch.nn import functional as F
 
 import ferrule as fr
 
@@ -155,3 +160,64 @@ def test_detector_finds_shapes_and_draws_their_boxes(run, tmp_path):
     assert figure(result, "Boxes that are right") >= 80
     with image.open(tmp_path / "detections.png") as picture:
         assert (np.asarray(picture) == (255, 0, 0)).all(axis=-1).sum() > 5000  # The outlines are red.
+
+
+@pytest.fixture(scope="module")
+def resnet_weights():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the weights could not be downloaded: {error}")
+
+
+def resnet_in_pytorch(images, weights):
+    def normalized(x, convolution, norm, stride):
+        kernel = weights[f"{convolution}.weight"]
+        moments = (weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
+        return F.batch_norm(F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2), *moments)
+
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    x = F.max_pool2d(normalized((images - mean) / deviation, "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for block in (f"layer{stage}.{number}" for stage in (1, 2, 3, 4) for number in (0, 1)):
+        shrinks = f"{block}.downsample.0.weight" in weights
+        y = normalized(x, f"{block}.conv1", f"{block}.bn1", 1 + shrinks).relu()
+        shortcut = normalized(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if shrinks else x
+        x = (normalized(y, f"{block}.conv2", f"{block}.bn2", 1) + shortcut).relu()
+    return F.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+
+
+def test_resnet_with_real_weights_matches_pytorch(resnet_weights, device, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    g, images = fr.Graph(), torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    logits = import_module("resnet").ResNet18()(g.input("images", images.shape))
+    g.load_state_dict(resnet_weights)
+    expected = resnet_in_pytorch(images, load_file(resnet_weights))
+    assert_close(logits.eval({"images": images}, device=device), expected, 1e-4)
+
+
+def test_finetuning_keeps_the_body_and_learns_new_classes(run, tmp_path, resnet_weights):
+    result = run("finetune", "--data", write(tmp_path, FILES), "--size", 32, "--samples", 512, "--epochs", 4)
+    assert figure(result, "Accuracy on 64") >= 90
+    tuned, original = load_file(tmp_path / "finetuned.safetensors"), load_file(resnet_weights)
+    assert tuned["fc.weight"].shape == (4, 512)
+    assert 0.9 < F.cosine_similarity(tuned["conv1.weight"].flatten(), original["conv1.weight"].flatten(), 0) < 1
+
+
+def test_gan_learns_which_rows_may_be_bright(run, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    result = run("gan", "--data", write(tmp_path, FILES), "--epochs", 40)
+    assert result.returncode == 0, result.stderr
+    with image.open(tmp_path / "generated.png") as picture:
+        rows = np.asarray(picture).reshape(8, 8, 8, 12).mean(axis=3)
+    assert rows[:, 1::2].mean() < 80 and rows[:, ::2].max(axis=1).mean() > 180  # In the data: 50 and 255.
+
+
+def test_style_transfer_takes_on_the_style(run, tmp_path, resnet_weights):
+    image = pytest.importorskip("PIL.Image")
+    image.radial_gradient("L").resize((80, 60)).save(tmp_path / "grey.jpg")
+    result = run("style_transfer", "--content", "grey.jpg", "--size", 64, "--epochs", 2)
+    assert figure(result, "Style error at last") < figure(result, "Style error at first") / 2
+    with image.open(tmp_path / "painting.png") as picture:
+        assert picture.size == (64, 48) and np.asarray(picture).std(axis=2).mean() > 10  # It has gained colours.
+    assert "cannot identify image" in refusal(run("style_transfer", "--style", __file__))

@@ -6,7 +6,7 @@ from ferrule.core import dims
 from ferrule.core.arguments import flag, integer, number
 from ferrule.core.errors import ShapeError
 from ferrule.graph.initializers import by_fan_in
-from ferrule.graph.layer import FLOATS, INTEGERS, Layer
+from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, tensor, tensors
 from ferrule.ir.elementwise import cast
