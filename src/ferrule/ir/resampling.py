@@ -99,7 +99,7 @@ class Interpolate(Composite):
             taps = s.place(samples) // s.unit + positions(band, 0)
             weights = self._shares(taps, samples, x.dtype)
         # Both tables are small, and made once unless the axis is named. Gathering clamps the taps beyond the end.
-        narrow = DataType.INT32 if dims.bound(x.shape[self.axis]) < 2**30 else DataType.INT64
+        narrow = DataType.INT32 if dims.at_most(x.shape[self.axis], 2**30 - 1) else DataType.INT64
         terms = take(x, Keep()(cast(taps, narrow)), self.axis)
         if self.linear or self.transposed:
             weights = reshape(Keep()(weights), band + (1,) * (x.ndim - self.axis - 1))

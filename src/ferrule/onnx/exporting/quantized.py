@@ -1,0 +1,89 @@
+"""Quantized weights, which stay packed. The codes are stored once, as the bytes that `MatMulNBits` takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ferrule.core.dtypes import DataType, HostArray
+from ferrule.ir.elementwise import cast
+from ferrule.ir.indexing import Gather
+from ferrule.ir.matmul import matmul, swap
+from ferrule.ir.quantized import Dequantize, Packing, Parts
+from ferrule.ir.quantized_product import QuantizedMatMul
+from ferrule.ir.reductions import total
+from ferrule.ir.value import TensorType, Value
+from ferrule.ir.views import concrete, pad, reshape, squeeze
+from ferrule.onnx.exporting.operators import Initializer, operator
+from ferrule.onnx.exporting.translation import rule
+from ferrule.quantization.array import pack_codes
+
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+
+def _is_blocked(packing: Packing) -> bool:
+    """Whether `MatMulNBits` can read such codes."""
+    return packing.group_size in BLOCK_SIZES and "table" not in packing.extras
+
+
+def _restored(x: Value, row: tuple[int, ...], dtype: DataType, change: Callable[[HostArray], HostArray]) -> Value:
+    """`x`, an initializer or some rows of one, from an initializer whose rows are `change`d to the shape `row`."""
+    op = x.op
+    if isinstance(op, Gather):
+        table, indices = x.operands
+        return op(_restored(table, row, dtype, change), reshape(indices, (indices.size, *[1] * len(row))))
+    assert isinstance(op, Initializer)
+    shape = (*concrete(x.shape[:1]), *row)
+    return replace(op, type=TensorType(shape, dtype), read=lambda: change(op.read()).reshape(shape))()
+
+
+def _stored(packing: Packing, operands: Sequence[Value]) -> Parts[Value]:
+    """The parts of a matrix, or some rows of each, from the form in which the file holds them."""
+    parts = packing.parts(operands)
+    if not _is_blocked(packing):
+        return parts._replace(codes=_restored(parts.codes, (4 * packing.words,), DataType.UINT8, _as_bytes))
+    blocks = (packing.groups, packing.group_size * packing.bits // 8)
+    return parts._replace(
+        codes=_restored(parts.codes, blocks, DataType.UINT8, _as_bytes),
+        scales=_restored(parts.scales, blocks[:1], DataType.FLOAT32, lambda x: x.astype(np.float32)),
+    )
+
+
+def _as_bytes(words: HostArray) -> HostArray:
+    return words.view(np.uint8)
+
+
+@rule(Dequantize)
+def _dequantize(op: Dequantize, y: Value, *operands: Value) -> Value:
+    parts = _stored(op.packing, operands)
+    return op.decompose(
+        *parts._replace(codes=reshape(parts.codes, (y.shape[0], 4 * op.packing.words))).present().values()
+    )
+
+
+@rule(QuantizedMatMul)
+def packed_product(op: QuantizedMatMul, y: Value, x: Value, *operands: Value) -> Value:
+    """`MatMulNBits` takes whole zero points. Any other offset of a group multiplies that group's sum of `x`."""
+    packing = op.packing
+    if not (op.transposed and _is_blocked(packing)):
+        weights = Dequantize(packing)(*operands)
+        return matmul(x, swap(weights) if op.transposed else weights)
+    parts = _stored(packing, operands)
+    middle, zero_points = 2 ** (packing.bits - 1), None
+    offsets = [] if parts.minima is None else [cast(parts.minima, DataType.FLOAT32)]
+    if parts.zero_points and parts.zero_points.dtype is DataType.UINT8 and not packing.zero:
+        row = (-(-packing.groups * packing.bits // 8),)
+        zero_points = _restored(parts.zero_points, row, DataType.UINT8, lambda z: pack_codes(z, packing.bits))
+        assert isinstance(zero_points.op, Initializer)
+        zero_points = replace(zero_points.op, name=f"{zero_points.op.name}.packed")()
+    elif parts.zero_points:
+        offsets.append(parts.scales * (middle - packing.zero - cast(parts.zero_points, DataType.FLOAT32)))
+    elif packing.zero != middle:
+        offsets.append(parts.scales * (middle - packing.zero))
+    sizes = {"K": packing.length, "N": y.shape[-1], "bits": packing.bits, "block_size": packing.group_size}
+    result = operator("MatMulNBits", y.type, x, parts.codes, parts.scales, zero_points, **sizes)
+    if not offsets:
+        return result
+    whole = pad(x, (0,) * x.ndim, (*x.shape[:-1], packing.groups * packing.group_size))
+    sums = squeeze(total(reshape(whole, (*x.shape[:-1], packing.groups, packing.group_size)), [x.ndim]), [x.ndim])
+    return result + matmul(sums, swap(sum(offsets[1:], offsets[0])))
