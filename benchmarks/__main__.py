@@ -5,14 +5,16 @@ import sys
 from importlib.metadata import version
 
 import ferrule as fr
-from benchmarks import footprint, steps
+from benchmarks import footprint, imported, steps
+from benchmarks.models import MODELS, TUNING
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine
 from benchmarks.workers import WorkerError
 from benchmarks.workloads import WORKLOADS
 from ferrule.backends.cpu.host import usable_cores
 
-PROCESS_TABLES = ["start", "memory"]
+INFERENCE = ["resnet50", "minilm"]
+CPU_TABLES = ["start", "memory", *INFERENCE, "minilm-tuning", "minilm-start"]
 
 
 def main() -> None:
@@ -21,7 +23,8 @@ def main() -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any of {', '.join([*WORKLOADS, *PROCESS_TABLES])} (default: all; on a GPU, the workloads); or "
+        help=f"any of {', '.join([*WORKLOADS, *CPU_TABLES])} (default: all; on a GPU, the workloads); "
+        f"{', '.join(name for name in MODELS if name not in INFERENCE)}; or "
         "`layers`, then any words that its rows must contain one of",
     )
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
@@ -31,8 +34,9 @@ def main() -> None:
 
     device = fr.Device(options.device)
     machine = Machine(str(device), options.threads)
-    known = [*WORKLOADS, *([] if machine.is_gpu else PROCESS_TABLES)]
+    known = [*WORKLOADS, *([] if machine.is_gpu else CPU_TABLES)]
     names = options.names or known
+    known = list(dict.fromkeys([*known, *([] if machine.is_gpu else MODELS)]))
     if not 1 <= machine.threads <= usable_cores():
         parser.error(f"--threads must be from 1 to {usable_cores()}, the cores that this process may use")
     if options.compile and (not machine.is_gpu or names[0] == "layers"):
@@ -56,6 +60,12 @@ def main() -> None:
         footprint.print_start("cnn", WORKLOADS["cnn"], machine)
     if "memory" in names:
         footprint.print_memory({name: WORKLOADS[name] for name in ("mlp", "cnn")}, machine)
+    if models := {name: MODELS[name] for name in names if name in MODELS}:
+        imported.print_inference(models, machine, steps.CPU_PACE)
+    if "minilm-tuning" in names:
+        imported.print_fine_tuning("minilm", TUNING, machine, steps.CPU_PACE)
+    if "minilm-start" in names:
+        imported.print_start("minilm", MODELS["minilm"], machine)
 
 
 if __name__ == "__main__":

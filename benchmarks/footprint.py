@@ -17,14 +17,14 @@ from benchmarks.workloads import Workload
 MEMORY_STEPS = 20
 
 
-def _isolated(folder: str) -> dict[str, str]:
+def isolated(folder: str) -> dict[str, str]:
     """An environment with its own cache, and with no program on the path, so with no C compiler."""
     return {"FERRULE_CACHE_DIR": folder, "PATH": folder}
 
 
 def first_step_seconds(workload: Workload, machine: Machine, cache: str) -> float:
     start = time.perf_counter()
-    with Worker("benchmarks.ferrule_side", _isolated(cache)) as worker:
+    with Worker("benchmarks.ferrule_side", isolated(cache)) as worker:
         worker.make("Training", workload, machine).call("losses", 1)
         return time.perf_counter() - start
 
@@ -36,9 +36,13 @@ def torch_start_seconds() -> float:
         return time.perf_counter() - start
 
 
-def print_start(name: str, workload: Workload, machine: Machine, rounds: int = 3) -> None:
-    # Installing PyTorch has compiled its Python files. A checkout's may not be yet.
+def compile_sources() -> None:
+    """Installing a peer has compiled its Python files. A checkout's may not be yet."""
     compileall.compile_dir(Path(ferrule.__file__).parent, quiet=1)
+
+
+def print_start(name: str, workload: Workload, machine: Machine, rounds: int = 3) -> None:
+    compile_sources()
     empty, warm, theirs = [], [], []
     for _ in range(rounds):
         with TemporaryDirectory() as cache:
@@ -62,7 +66,7 @@ def print_memory(workloads: Mapping[str, Workload], machine: Machine) -> None:
     report.heading("Peak memory of the process", "Ferrule, MiB", "PyTorch, MiB", "Ratio")
     for name, workload in workloads.items():
         with TemporaryDirectory() as cache:  # Empty, so that the compiler's memory counts.
-            ours = _peak_bytes("benchmarks.ferrule_side", _isolated(cache), workload, machine)
+            ours = _peak_bytes("benchmarks.ferrule_side", isolated(cache), workload, machine)
         theirs = min(
             _peak_bytes("benchmarks.torch_side", settings, workload, machine, None, workload.memory_format)
             for settings in ALLOCATORS.values()

@@ -33,12 +33,16 @@ def contenders(sides: Sides, workload: Workload, machine: Machine, compiled: boo
     else:
         layout = workload.memory_format
         setups = {name: worker.make("Training", *arguments, layout) for name, worker in sides.theirs.items()}
+    check_losses(ours, setups)
+    return ours, setups
+
+
+def check_losses(ours: Remote, setups: Mapping[str, Remote]) -> None:
     losses = ours.call("losses", CHECKED_STEPS)
     for name, contender in setups.items():
         expected = contender.call("losses", CHECKED_STEPS)
         if not np.allclose(losses, expected, rtol=TOLERANCE, atol=TOLERANCE):
             raise DisagreementError(f"Ferrule's losses are {losses}, but PyTorch's ({name}) are {expected}.")
-    return ours, setups
 
 
 def print_table(workloads: Mapping[str, Workload], machine: Machine, pace: Pace, *, compiled: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Timing Ferrule against several set-ups of PyTorch, on a machine whose speed drifts."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import median
 
@@ -58,12 +58,18 @@ class Contender:
         return median(times)
 
 
-def compare(ours: Remote, setups: Mapping[str, Remote], pace: Pace) -> Comparison:
-    blocks: dict[Remote, list[float]] = {contender: [] for contender in (ours, *setups.values())}
+def alternate(contenders: Iterable[Remote], pace: Pace) -> dict[Remote, list[float]]:
+    """The time of each contender's step in each round."""
+    blocks: dict[Remote, list[float]] = {contender: [] for contender in contenders}
     for _ in range(pace.rounds):
         for contender, times in blocks.items():
             time.sleep(pace.pause)
             times.append(contender.call("block", pace.block))
+    return blocks
+
+
+def compare(ours: Remote, setups: Mapping[str, Remote], pace: Pace) -> Comparison:
+    blocks = alternate([ours, *setups.values()], pace)
     return summarize(blocks[ours], {name: blocks[contender] for name, contender in setups.items()})
 
 

@@ -1,0 +1,33 @@
+"""Ferrule's contenders for ONNX files. Nothing here imports PyTorch."""
+
+from pathlib import Path
+
+import numpy as np
+
+import ferrule as fr
+from benchmarks.ferrule_side import Training
+from benchmarks.models import Model, Tuning
+from benchmarks.timing import Contender, Machine
+
+
+class Inference(Contender):
+    def __init__(self, path: Path, model: Model, machine: Machine) -> None:
+        self._inference = fr.InferenceGraph(fr.onnx.load(path), device=machine.device, threads=machine.threads)
+        self._inputs = model.data()
+
+    def step(self) -> dict[str, fr.Array]:
+        return self._inference.execute(self._inputs)
+
+    def result(self) -> np.ndarray:
+        return np.asarray(next(iter(self.step().values())))
+
+
+class FineTuning(Training):
+    def __init__(self, path: Path, tuning: Tuning, machine: Machine) -> None:
+        graph = fr.onnx.load(path, trainable=True)
+        (tokens,) = graph.outputs.values()
+        logits = fr.layers.FullyConnected(tuning.classes, bias=False, init=tuning.head())(tokens.mean(1))
+        loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("labels", tokens.shape[:1], "int64"))
+        optimizer = fr.optimizers.AdamW(tuning.learning_rate)
+        self._training = fr.TrainingGraph(graph, loss, optimizer, device=machine.device, threads=machine.threads)
+        self._inputs = tuning.model.data() | {"labels": tuning.labels()}
