@@ -11,10 +11,12 @@ from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import CompilerError
 from ferrule.ir.elements import Apply, Choose, Element, Lookup, Position, Read, Scalar, walk
 from ferrule.ir.groups import Group, Store, index_symbols
+from ferrule.ir.user import UserKernel
 from ferrule.ir.value import Value
 from ferrule.lang import kernel as lang
 from ferrule.lang.convert import from_memory, memory_type, to_memory
 from ferrule.lang.indexing import Guards, Indexer
+from ferrule.lang.user.script import LANES
 from ferrule.target.backend import Grid
 from ferrule.target.program import Buffer, Launch
 
@@ -54,6 +56,8 @@ class Frame:
         largest = max(dims.bound(dims.product(group.shape)), *(buffers[x].nbytes // x.dtype.itemsize for x in tensors))
         narrow = grid.narrow_indices and largest < LARGEST_NARROW
         self.kernel = lang.Kernel(grid.lanes, DataType.INT32 if narrow else DataType.INT64)
+        if group.scheduled and isinstance(group.scheduled.op, UserKernel):
+            self.kernel = lang.Kernel(LANES, DataType.INT64)  # It means the same on every device.
         self.indexer = Indexer(self.kernel)
 
         # A state that is updated in place is read and written through one pointer.

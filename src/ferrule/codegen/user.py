@@ -59,6 +59,7 @@ class _Replay:
         self.script, self.sources = y.op.script, y.operands
         parts = (store.tensor for store in frame.group.stores)
         self.results = {part.op.index: frame.pointers[part] for part in parts if isinstance(part.op, Part)}
+        self.fits_register = frame.grid.lanes >= self.k.lanes
         self.registers: dict[int, Dim | Value] = {}
         self.types: dict[int, DataType] = {}
         self.variables: dict[int, Variable] = {}
@@ -99,7 +100,7 @@ class _Replay:
             case "fold":
                 return across_lanes(function_named(step.detail).emit, self.value(operands[0]).splat()).first()
             case "shuffle":
-                moved = self.shuffle(self.value(operands[0]), operands[1])
+                moved = self.shuffle(self.value(operands[0]).splat(), operands[1])
                 return moved if step.per_lane else moved.first()
             case "read":
                 return self.variables[operands[0]].value
@@ -129,20 +130,30 @@ class _Replay:
     def loop(self, step: Step, number: int) -> None:
         count = self.dim(number)
         if step.detail.unroll:
-            for self.registers[step.number] in range(step.detail.count):
-                self.run(step.body)
+            for turn in range(step.detail.count):
+                self.turn(step, turn)
         elif _is_from_data(count):
-            with self.k.loop(0, self.value(number)) as self.registers[step.number]:
-                self.run(step.body)
+            with self.k.loop(0, self.value(number)) as counter:
+                self.turn(step, counter)
         elif dims.bound(count):
-            with self.indexer.loop(count) as self.registers[step.number]:
-                self.run(step.body)
+            with self.indexer.loop(count) as position:
+                self.turn(step, position)
+
+    def turn(self, loop: Step, counter: Dim | Value) -> None:
+        self.registers[loop.number] = counter
+        self.run(loop.body)
 
     def shuffle(self, x: Value, number: int) -> Value:
         lane, source, lanes = self.indexer.lane, self.dim(number), self.k.lanes
-        known = dims.symbols_of(source) <= {lane}
-        order = tuple(dims.evaluate(source, {lane.name: n}) % lanes for n in range(lanes)) if known else None
-        return x.permute(self.value(number).cast(DataType.INT32) & (lanes - 1), order)
+        sources = (self.value(number) & (lanes - 1)).splat()
+        if dims.symbols_of(source) <= {lane}:
+            order = tuple(dims.evaluate(source, {lane.name: n}) % lanes for n in range(lanes))
+            return x.permute(sources.cast(DataType.INT32), order)
+        if self.fits_register:
+            return x.permute(sources.cast(DataType.INT32))
+        table = self.k.scratch(memory_type(x.dtype), lanes)  # No instruction picks from several registers.
+        table.store(to_memory(x, x.dtype))
+        return from_memory(table.gather(sources), x.dtype)
 
     # Memory
 
@@ -216,7 +227,7 @@ class _Replay:
         called without any, for when the first lane and the last are both inside."""
         lane, varying = self.indexer.lane, [guard for guard in guards if self.indexer.varies(guard)]
         linear = all(self.indexer.stride(guard) is not None for guard in varying)
-        if self.frame.grid.lanes >= self.k.lanes or not varying or not linear:
+        if self.fits_register or not varying or not linear:
             access(guards)
             return
         whole = self.indexer.mask([dims.substitute(x, {lane: end}) for x in guards for end in (0, self.k.lanes - 1)])

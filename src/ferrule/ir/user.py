@@ -65,7 +65,7 @@ def _operand_type(name: str, operands: Sequence[DataType | Number]) -> DataType:
 
 def in_memory(x: Value) -> Value:
     """`x` as a kernel reads it: in row-major order, except that what repeats elements stays a view."""
-    if isinstance(x.op, Broadcast | Windows):
+    if isinstance(x.op, Broadcast | Windows) and x.size != 0:
         placed = in_memory(x.operands[0])
         return x if placed is x.operands[0] else x.op(placed)
     return x if x.op == Place() else Place()(x)

@@ -5,6 +5,7 @@ from ferrule.ir.function import Function
 from ferrule.ir.layout import Place
 from ferrule.ir.reductions import Reduce
 from ferrule.ir.scan import Scan
+from ferrule.ir.user import UserKernel, in_memory
 from ferrule.ir.value import Value
 from ferrule.ir.views import full
 from ferrule.passes.rewrite import rewrite
@@ -28,7 +29,9 @@ def decompose(value: Value) -> Value | None:
 
 
 def place_operands(value: Value) -> Value | None:
-    """A scan's body takes its inputs in row-major order, as every function does."""
+    """A scan's body takes its inputs in row-major order, as every function does, and so does a user's kernel."""
+    if isinstance(value.op, UserKernel) and (placed := tuple(map(in_memory, value.operands))) != value.operands:
+        return Value(value.op, placed)
     if isinstance(value.op, Scan) and not all(operand.op == Place() for operand in value.operands):
         return value.op(*(x if x.op == Place() else Place()(x) for x in value.operands))
     return None

@@ -10,6 +10,7 @@ from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.layout import Layout
 from ferrule.ir.scan import Scan
+from ferrule.passes.clearing import clear_results
 from ferrule.passes.commit import commit
 from ferrule.passes.definitions import define
 from ferrule.passes.fuse import fuse
@@ -74,6 +75,7 @@ def run_passes(
     wished = wishes(definitions, placement)
     ordered = sorted(order(definitions, wished), key=lambda definition: definition.value in placement.late)
     prepare, groups = fuse(ordered, wished, own, placement, enabled=fusing)
+    groups = clear_results(groups)
     step, rest = (
         commit([group for group in groups if (group.stores[0].tensor in placement.late) == late], placement)
         for late in (False, True)

@@ -1,6 +1,7 @@
 """From positions to offsets in a strided array. Offsets and strides count elements, and offsets have 64 bits.
 
-The functions take a kernel's values or Python integers. In a grid position, `x` is the last axis and `y` the one before.
+The functions take a kernel's values or Python integers. In a grid position, `x` is the last axis, and `y` the one
+before it.
 """
 
 import math

@@ -10,7 +10,7 @@ from ferrule.core import dims
 from ferrule.core.arguments import flag, integer
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType, working_type
-from ferrule.core.errors import ArgumentError, blaming
+from ferrule.core.errors import ArgumentError
 from ferrule.lang.user.functions import truth
 from ferrule.lang.user.recording import Recording, Scope, Typing, current
 from ferrule.lang.user.script import LANES, Script, Trips
@@ -106,12 +106,12 @@ class Tracer:
         `per_lane`. Its type is that of `initial`, but float32 for a 16-bit float."""
         current(self._recording)
         dtype = working_type(as_value(initial).dtype) if dtype is None else language_type(dtype)
-        return Variable(assigned(initial, dtype), flag("per_lane", per_lane))
+        return Variable(assigned("the variable", initial, dtype), flag("per_lane", per_lane))
 
     def constant(self, number: Operand, dtype: DataType | str) -> Value:
         """`number` as a value of `dtype`. Beside a value, a Python number needs no such help."""
         current(self._recording)
-        return assigned(number, language_type(dtype))
+        return assigned("the constant", number, language_type(dtype))
 
 
 class Variable:
@@ -132,8 +132,7 @@ class Variable:
     @value.setter
     def value(self, value: Operand) -> None:
         recording = current(self._recording)
-        with blaming(f"a {self._dtype} variable"):
-            new = assigned(value, self._dtype)
+        new = assigned("the variable", value, self._dtype)
         # Under the mask that it was declared under, the other lanes have no effect anyway.
         mask = recording.scopes[-1].mask
         masks = [mask] if mask and mask != self._register.scope.mask else []

@@ -15,7 +15,7 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbolic
-from ferrule.core.dtypes import DataType, Number, check_convertible, limits, working_type
+from ferrule.core.dtypes import DataType, Number, limits, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError
 from ferrule.core.operators import Operators
 from ferrule.lang.kernel import COMPARISONS
@@ -223,11 +223,12 @@ def as_value(operand: object, dtype: DataType | None = None) -> Value:
     return step("constant", [], dtype, repr(float(number) if dtype.is_float else int(number)))
 
 
-def assigned(operand: object, dtype: DataType) -> Value:
-    """`operand` for a place that holds `dtype`. Conversions that are mistakes whatever the number is are refused."""
+def assigned(place: object, operand: object, dtype: DataType) -> Value:
+    """`operand` for a `place` that holds `dtype`. Only an `astype` can make an integer of a float, or a Boolean."""
     number = checked(operand)
-    if isinstance(number, Value) and COMPLEX not in (number.dtype, dtype):
-        check_convertible(number.dtype, dtype)
+    if isinstance(number, Value) and number.dtype is not dtype:
+        if dtype is DataType.BOOL or (number.dtype.is_float and dtype.is_integer):
+            raise DataTypeError(f"{place} takes {dtype}, but got {number.dtype}. Convert the value with astype.")
     return as_value(number, dtype)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Never
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape, Symbol
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.lang.user.recording import current
 from ferrule.lang.user.script import Access
 from ferrule.lang.user.values import Operand, Value, as_index, as_size, assigned, register_of, step
@@ -65,8 +65,7 @@ class View:
         """The element at `index`, or `fill` where that is outside the view."""
         if self._is_result:
             raise ArgumentError(f"{self} cannot be read, as other tasks may be writing it. Keep a sum in a k.variable.")
-        with blaming(f"fill of {self}"):
-            outside = assigned(fill, self._dtype)
+        outside = assigned(f"the fill of {self}", fill, self._dtype)
         return step("load", [outside, *self._positions(index)], self._dtype, Access(self._number, self._shape))
 
     def __getitem__(self, index: Any) -> Value:
@@ -76,8 +75,7 @@ class View:
         if not self._is_result:
             raise ArgumentError(f"{self} cannot be written. The results follow the sources among the arguments.")
         positions = self._positions(index if isinstance(index, tuple) else [index])
-        with blaming(repr(self)):
-            stored = assigned(value, self._dtype)
+        stored = assigned(self, value, self._dtype)
         scopes = self._recording.scopes
         mask, spread = scopes[-1].mask, any(position._per_lane for position in positions)
         if stored._per_lane and not spread and mask is None:
