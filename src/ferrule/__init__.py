@@ -8,11 +8,13 @@ from ferrule import lang, layers, optimizers
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import (
     ArgumentError,
+    CallOrderError,
     DataTypeError,
     DeviceError,
     FerruleError,
     FileAccessError,
     FileFormatError,
+    NumericsError,
     OutOfMemoryError,
     OutOfRangeError,
     ShapeError,
@@ -71,6 +73,7 @@ from ferrule.graph.initializers import Initializer
 from ferrule.graph.joining import concatenate, split, stack
 from ferrule.graph.layer import Layer
 from ferrule.graph.optimizer import Optimizer
+from ferrule.graph.options import CompilationOption, ExecutionOption
 from ferrule.graph.padding import pad
 from ferrule.graph.parameters import Parameter, Parameters
 from ferrule.graph.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
@@ -97,6 +100,7 @@ from ferrule.graph.shaping import (
 from ferrule.graph.taking import take, take_along_axis
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.training import TrainingGraph
+from ferrule.graph.updating import OptimizerDeviceData
 from ferrule.optimizers import schedules
 from ferrule.quantization.array import QuantizedArray
 from ferrule.quantization.schemes import AffineQuantization, LUTQuantization, quantize
@@ -112,11 +116,14 @@ __all__ = [
     "AffineQuantization",
     "ArgumentError",
     "Array",
+    "CallOrderError",
+    "CompilationOption",
     "DataType",
     "DataTypeError",
     "Device",
     "DeviceError",
     "DeviceType",
+    "ExecutionOption",
     "FerruleError",
     "FileAccessError",
     "FileFormatError",
@@ -126,7 +133,9 @@ __all__ = [
     "Initializer",
     "LUTQuantization",
     "Layer",
+    "NumericsError",
     "Optimizer",
+    "OptimizerDeviceData",
     "OutOfMemoryError",
     "OutOfRangeError",
     "Parameter",

@@ -39,6 +39,14 @@ class OutOfMemoryError(FerruleError, MemoryError):
     """A plan needs more memory than its device has free."""
 
 
+class CallOrderError(FerruleError, RuntimeError):
+    """A call needs another one to come first."""
+
+
+class NumericsError(FerruleError, FloatingPointError):
+    """A run whose numbers are checked has made a NaN."""
+
+
 class DeviceError(FerruleError, RuntimeError):
     """A device is missing or has failed."""
 

@@ -8,7 +8,7 @@ from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim, Shape, Symbol
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError, ShapeError, blaming
-from ferrule.graph.runner import check_known
+from ferrule.graph.routine import check_known
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.feeding import host_array
 

@@ -11,10 +11,12 @@ import numpy as np
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, UnknownNameError, blaming, listing
 from ferrule.graph import files
+from ferrule.graph.accumulating import Accumulator
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Path
 from ferrule.graph.initializers import checked
 from ferrule.graph.optimizer import Optimizer, Savable
+from ferrule.graph.parameters import Weight
 from ferrule.graph.saving import decode, describe_graph, encode, rebuild_graph, reference, referent
 from ferrule.runtime.storage import Storage
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from ferrule.graph.training import TrainingGraph
 
 RANDOMNESS = ("seed", "executable", "runs")
+PASSES, SUM = f"{PRIVATE}accumulated/passes", f"{PRIVATE}accumulated/sum/"
 
 
 class _UsersCode(str):
@@ -60,7 +63,13 @@ def _private_storages(training: TrainingGraph) -> dict[str, Storage]:
     storages |= {f"random/{name}": x for name, x in zip(RANDOMNESS, training._randomness, strict=True)}
     storages |= {f"state/{name}": training._own_state(state._node) for name, state in graph._states.items()}
     storages |= {f"slot/{slot}/{name}": storage for (name, slot), storage in updater.slots.items()}
+    storages |= {f"input/{name}": weight.storage for name, weight in training._trained_inputs().items()}
     return {PRIVATE + name: storage for name, storage in storages.items()}
+
+
+def _accumulated(accumulator: Accumulator, weights: Iterable[Weight]) -> dict[str, Storage]:
+    """The count of passes that wait for an update, and the sums of `weights`, by their names in a file."""
+    return {PASSES: accumulator.count} | {SUM + weight.name: accumulator.sum_of(weight) for weight in weights}
 
 
 def save(training: TrainingGraph, path: Path) -> None:
@@ -71,10 +80,15 @@ def save(training: TrainingGraph, path: Path) -> None:
             "parameters": training._globs,
             "optimizer": _describe(training.optimizer),
             "learning_rate": _describe(training._updater.learning_rate),
-            "slots": list(training.optimizer.slots),
+            "slots": training._updater.slot_names,
+            "has_loss": training._loss is not None,
+            "stopped": [reference(tensor) for tensor in training._stopped],
+            "trained_inputs": list(training._trained_inputs()),
             "precision": training.precision,
         }
-        arrays |= {name: storage.read() for name, storage in _private_storages(training).items()}
+        storages, reached = _private_storages(training), training._accumulator.reached
+        storages |= {} if reached is None else _accumulated(training._accumulator, reached.values())
+        arrays |= {name: storage.read() for name, storage in storages.items()}
     files.write(path, description, arrays)
 
 
@@ -92,7 +106,10 @@ def load(
         run = _run_in(description)
         graph = rebuild_graph(description, arrays)
         outputs = {name: referent(graph, place) for name, place in run["outputs"].items()}
-        loss, globs, slots = outputs["loss"], run["parameters"], list(run["slots"])
+        loss = outputs["loss"] if run.get("has_loss", True) else None
+        globs, slots = run["parameters"], list(run["slots"])
+        stopped = [referent(graph, place) for place in run.get("stopped", ())]
+        inputs = {name: arrays[f"{PRIVATE}input/{name}"] for name in run.get("trained_inputs", ())}
         precision = run.get("precision") if precision is None else precision
         saved, rate = _rebuild(run["optimizer"]), _rebuild(run["learning_rate"])
     with blaming(os.fspath(path)):
@@ -101,8 +118,14 @@ def load(
         training = kind(
             graph, loss, optimizer or saved, outputs=outputs, parameters=globs, precision=precision, **settings
         )
-        _write_all(_staged(training, slots, arrays, _private_storages(training)))
-    if not isinstance(rate, _UsersCode):
+        if stopped:
+            training.stop_gradient(stopped)
+        if inputs:
+            training.train_inputs(inputs)
+        # A run that had no optimizer can be given any.
+        slots = training._updater.slot_names if saved is None else slots
+        _take(training, slots, arrays, _private_storages(training))
+    if saved is not None and not isinstance(rate, _UsersCode):
         training.learning_rate = rate
     return training
 
@@ -111,6 +134,7 @@ def restore(training: TrainingGraph, path: Path) -> None:
     with files.reading(path) as (description, arrays):
         run = _run_in(description)
         slots, rate = list(run["slots"]), _rebuild(run["learning_rate"])
+        inputs, has_rate = set(run.get("trained_inputs", ())), run["optimizer"] is not None
         frozen = {n["name"]: n["frozen"] for n in description["graph"]["nodes"] if n["operation"] == "parameter"}
     parameters = training.graph.parameters
     with blaming(os.fspath(path)), training.graph._locked():
@@ -119,26 +143,43 @@ def restore(training: TrainingGraph, path: Path) -> None:
             raise UnknownNameError(
                 f"the run is of another network. Only one has {listing(sorted(set(weights) ^ set(frozen)))}."
             )
-        _write_all(_staged(training, slots, arrays, weights | _private_storages(training)))
+        if strays := inputs.symmetric_difference(training._trained_inputs()):
+            raise UnknownNameError(f"only one of the two runs trains the input {listing(sorted(strays))}.")
+        _take(training, slots, arrays, weights | _private_storages(training))
         for name, parameter in parameters.items():
             parameter.trainable = not frozen[name]
-        if not isinstance(rate, _UsersCode):
+        if has_rate and training.optimizer and not isinstance(rate, _UsersCode):
             training.learning_rate = rate
+
+
+def _take(training: TrainingGraph, slots: list[str], arrays: Arrays, storages: dict[str, Storage]) -> None:
+    """Write `storages`, the optimizer's slots and the accumulated gradients from `arrays`: all of them, or none."""
+    accumulator = training._accumulator
+    reached = {name: weight for name, weight in training._weights().items() if SUM + name in arrays}
+    waiting = _accumulated(accumulator, reached.values()) if PASSES in arrays else {}
+    values = _staged(training, slots, arrays, storages | waiting)
+    if waiting and values[accumulator.count] < 1:
+        raise FileFormatError(f"{PASSES} must be at least 1, but is {values[accumulator.count]}.")
+    accumulator.clear()
+    for storage, array in values.items():
+        storage.write(array)
+    if waiting:
+        accumulator.note_pass(reached)
 
 
 def _staged(
     training: TrainingGraph, slots: list[str], arrays: Arrays, storages: dict[str, Storage]
 ) -> dict[Storage, HostArray]:
     """The checked values for `storages`, and for every slot that the file has."""
-    if set(slots) != set(training.optimizer.slots):
+    if set(slots) != set(training._updater.slot_names):
         raise ArgumentError(
             f"the run's optimizer kept {listing(slots)} for each parameter, but {type(training.optimizer).__name__} "
-            f"keeps {listing(training.optimizer.slots)}."
+            f"keeps {listing(training._updater.slot_names)}."
         )
-    for name, parameter in training.graph.parameters.items():
+    for name, weight in training._weights().items():
         for slot in slots:
             if (key := f"{PRIVATE}slot/{slot}/{name}") in arrays:
-                storages[key] = training._updater.slot(parameter._weight, slot)
+                storages[key] = training._updater.slot(weight, slot)
     values = {}
     for name, storage in storages.items():
         with blaming(name):
@@ -148,8 +189,3 @@ def _staged(
             saved = arrays[name] if name in arrays else np.zeros(storage.shape, storage.dtype.numpy)
             values[storage] = checked(saved, storage.shape, storage.dtype, copy=False)
     return values
-
-
-def _write_all(values: Mapping[Storage, HostArray]) -> None:
-    for storage, array in values.items():
-        storage.write(array)

@@ -9,8 +9,10 @@ from ferrule.core.errors import ArgumentError
 from ferrule.core.precision import Precision
 from ferrule.graph.batches import Batches
 from ferrule.graph.graph import Graph
-from ferrule.graph.options import Options
-from ferrule.graph.runner import Routine, Runner
+from ferrule.graph.options import CompilationOption, Options
+from ferrule.graph.requests import Request
+from ferrule.graph.routine import Inputs, Routine, named
+from ferrule.graph.runner import Runner
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device
@@ -20,7 +22,8 @@ class InferenceGraph(Runner):
     """Computes `outputs`, by default the graph's, in inference mode and always with the newest weights.
 
     `device` is `"cpu"`, `"gpu"`, `"gpu:1"`, `"any"` or a `Device`. `threads` limits the CPU threads, which
-    never exceed the cores that the process may use.
+    never exceed the cores that the process may use. `precision` asks for mixed precision. `options` names members of
+    `CompilationOption`, and those of `ExecutionOption` that hold for every call.
     """
 
     def __init__(
@@ -37,12 +40,9 @@ class InferenceGraph(Runner):
         self._outputs = self._named(graph.outputs if outputs is None else outputs)
         if not self._outputs:
             raise ArgumentError("there is nothing to compute. Declare an output with Graph.output, or pass outputs=.")
-        self._routine = self._forward(self._outputs)
-        self._take_number()
-
-    def execute(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Run once and wait. `inputs` maps names to arrays, and need only hold those that the outputs use."""
-        return self._routine(inputs)
+        if CompilationOption.COMPUTE_ALL_GRADIENTS in self._options:
+            raise ArgumentError("an InferenceGraph has no gradient pass for 'compute_all_gradients'. Use fr.gradient.")
+        self._start()
 
     def predict(self, data: Mapping[str, Any], *, batch_size: int = 256) -> dict[str, Array]:
         """The outputs for all samples of `data`, computed in batches and joined on the host."""
@@ -54,5 +54,12 @@ class InferenceGraph(Runner):
                 parts[name].append(result.numpy())
         return {name: Array(np.concatenate(arrays, axes[name])) for name, arrays in parts.items()}
 
+    def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
+        with self._locked():
+            routine = self._routine(Runner._draft_inference, check_numerics=request.check_numerics)
+            if not request.check_numerics:
+                self._allow_plain(routine)
+            return named(self._perform(routine, inputs, request))
+
     def _main(self) -> Routine:
-        return self._routine
+        return self._routine(Runner._draft_inference)

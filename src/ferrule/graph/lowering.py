@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, State, constant, literal
 from ferrule.ir.value import TensorType, Value, originating
-from ferrule.ir.views import Identity, reshape
+from ferrule.ir.views import Detach, Identity, reshape
 from ferrule.passes.recognize import recognize
 from ferrule.passes.recognize.looking import Watched
 from ferrule.runtime.storage import Storage
@@ -62,7 +62,7 @@ class Lowering:
     """Builds one function from the tensors that are asked for.
 
     `own` gives the executable's storage for a state's node; `randomness` holds its seed, its number and its
-    count of runs.
+    count of runs. The inputs in `fixed` are read from those weights.
     """
 
     def __init__(
@@ -71,11 +71,13 @@ class Lowering:
         own: Callable[[Node], Storage],
         randomness: Sequence[Storage],
         precision: Precision,
+        fixed: Mapping[str, Weight],
         *,
         training: bool,
     ) -> None:
         self.graph, self.precision, self.training = graph, precision, training
-        self._own, self._randomness = own, randomness
+        self._own, self._randomness, self._fixed = own, randomness, fixed
+        self._stopped: set[Tensor] = set()
         self.values: dict[Tensor, Value] = {}
         self.inputs: dict[str, Value] = {}
         self.states: dict[Storage, Value] = {}
@@ -86,18 +88,23 @@ class Lowering:
         self._recognizing = Settings.read().enables(Optimization.RECOGNIZE)
         self._watched = {x for node in graph._nodes if node.operation == "gradient" for x in node.sources[1:]}
 
+    def mark(self, *, watched: Iterable[Tensor], stopped: Iterable[Tensor]) -> None:
+        """Before any lowering: the tensors whose gradients will be asked for, and those that let none pass."""
+        self._watched.update(watched)
+        self._stopped.update(tensor for tensor in stopped if tensor._node.sources)
+
     def lower(self, tensors: Sequence[Tensor]) -> list[Value]:
         for node in nodes_behind(tensors, self.values):
             self._axes |= node.named_axes()
             with originating(node.label):
-                self.values.update(zip(node.results, self._results(node), strict=True))
+                for tensor, value in zip(node.results, self._results(node), strict=True):
+                    self.values[tensor] = Detach()(value) if tensor in self._stopped else value
         return [self.values[tensor] for tensor in tensors]
 
     def _results(self, node: Node) -> tuple[Value, ...]:
         match node.operation:
             case "input":
-                self.inputs[node.name] = Input(len(self.inputs), node.results[0]._type)()
-                return (self.inputs[node.name],)
+                return (self._input(node.name, node.results[0]._type),)
             case "parameter":
                 value = self._weight(node.payload)
                 self.weights[value] = node.payload
@@ -108,6 +115,15 @@ class Lowering:
                 return (self._recognized(node.results[0], constant(node.payload)),)
         results = lower_node(node, _NodeContext(self, node), [self.values[source] for source in node.sources])
         return tuple(map(self._recognized, node.results, results))
+
+    def _input(self, name: str, type: TensorType) -> Value:
+        weight = self._fixed.get(name)
+        if weight is None or weight.storage.shape != type.shape:  # A fixed one is asked for only to name its axes.
+            self.inputs[name] = Input(len(self.inputs), type)()
+        if weight is None:
+            return self.inputs[name]
+        self.weights[self.state(weight.storage)] = weight
+        return reshape(self.state(weight.storage), type.shape)
 
     def _recognized(self, tensor: Tensor, value: Value) -> Value:
         if not self._recognizing or tensor.graph is not self.graph:  # An optimizer's formulas hold no composites.
@@ -141,7 +157,7 @@ class Lowering:
 
     def function(self, outputs: Iterable[Value], *, changing: bool = True) -> Function:
         """The function of all that has been lowered. Unless `changing`, it leaves every state as it is."""
-        self._find_axes()
+        self.find_axes()
         number = {value: position for position, value in enumerate(self.states.values())}
         return Function(
             inputs=tuple(value.type for value in self.inputs.values()),
@@ -149,9 +165,11 @@ class Lowering:
             outputs=tuple(outputs),
             updates={number[state]: new for state, new in self.updates.items() if changing},
             companions={number[slot]: number[parameter] for slot, parameter in self.companions.items()},
+            precision=self.precision,
+            parameters=frozenset(number[weight] for weight in self.weights if weight in number),
         )
 
-    def _find_axes(self) -> None:
+    def find_axes(self) -> None:
         """Ask for an input just for its shape, if a size is used that no other input gives."""
         for axis in sorted(self._axes):
             givers = [x for x in self.graph.inputs.values() if dims.Symbol(axis).dim in x.shape]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from ferrule.quantization.array import QuantizedArray
 from ferrule.quantization.schemes import Scheme, checked_scheme, quantize
 from ferrule.runtime.guards import Guard
 from ferrule.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from ferrule.graph.graph import Graph
 
 
 class Weight:
@@ -122,9 +125,10 @@ class Parameter(Tensor):
     def trainable(self, trainable: bool) -> None:
         if flag("trainable", trainable):
             self._check_unpacked()
-        self._weight.frozen = not trainable
-        self._weight.literal &= not trainable
-        Weight.freezes += 1
+        with self._weight.storage.guard.held:  # Steps that have been submitted come first.
+            self._weight.frozen = not trainable
+            self._weight.literal &= not trainable
+            Weight.freezes += 1
 
     @property
     def quantized(self) -> QuantizedArray | None:
@@ -192,6 +196,16 @@ class Parameters(Named[Parameter]):
             parameter._check_unpacked()
         for parameter in self.values():
             parameter.trainable = True
+
+    def blend(self, source: Graph | Mapping[str, Parameter], rate: float) -> None:
+        """Make each of these `(1 - rate) * itself + rate * its source`, on the device where the sources are.
+
+        `source` is a graph or a selection. Parameters are paired by name, or else by what is left of their names
+        after the path that each side shares, so that `target.fc.weight` goes with `online.fc.weight`.
+        """
+        from ferrule.graph.blending import blend
+
+        blend(self, source, rate)
 
     def quantize(self, scheme: Scheme) -> None:
         """Pack the matrices among these, in groups along their last axis, and freeze all of these.

@@ -1,81 +1,52 @@
 """What inference and training graphs have in common: a device, private state, and calls by name."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ferrule.core import dims
 from ferrule.core.arguments import integer, text
-from ferrule.core.dtypes import DataType, Number
-from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, UnknownNameError, blaming, listing
+from ferrule.core.dtypes import DataType, Number, convert_losslessly
+from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, FerruleError, blaming, listing
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.graph import Graph
+from ferrule.graph.links import Links, joints
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
-from ferrule.graph.options import CompilationOption, Options, chosen
+from ferrule.graph.options import CompilationOption, ExecutionOption, Option, Options, chosen
+from ferrule.graph.parameters import Weight
+from ferrule.graph.requests import Buffers, Request, seconds_by_layer
+from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, by_name, check_known, named
+from ferrule.graph.submitting import CompletionHandler, Results, complete
 from ferrule.graph.tensor import Tensor
-from ferrule.ir.value import Value
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, as_device, backend_of
-from ferrule.runtime.executable import Executable
-from ferrule.runtime.feeding import Feeder
+from ferrule.runtime.executable import sizes_of
+from ferrule.runtime.feeding import Feeder, host_array
+from ferrule.runtime.guards import Guard, Queue, combine
 from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
+from ferrule.target.backend import Data
 
+if TYPE_CHECKING:
+    from ferrule.graph.layer import Layer
 
-def check_known(names: Iterable[str], inputs: Mapping[str, Tensor]) -> None:
-    if unknown := [name for name in names if name not in inputs]:
-        raise UnknownNameError(f"the graph has no input {listing(unknown)}. Its inputs are {listing(inputs)}.")
-
-
-class Routine:
-    """A lowered function, called with inputs by name."""
-
-    def __init__(self, lowering: Lowering, outputs: Mapping[str, Value], site: Site, *, changing: bool = True) -> None:
-        function = lowering.function(outputs.values(), changing=changing)
-        self.executable = Executable(function, list(lowering.inputs), list(lowering.states), site)
-        self._graph, self._accept = lowering.graph, Feeder(site).accept
-        self._inputs = [(name, value.dtype) for name, value in lowering.inputs.items()]
-        self._outputs = list(outputs)
-
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        if type(inputs) is not dict or len(inputs) != len(self._inputs):
-            self._check_names(inputs)
-        accept, arrays = self._accept, []
-        try:
-            for name, dtype in self._inputs:
-                arrays.append(accept(inputs[name], dtype))
-        except (FerruleError, KeyError):
-            self._check_names(inputs)
-            with blaming(f"input {name!r}"):
-                raise
-        return dict(zip(self._outputs, map(Array, self.executable.run(arrays)), strict=True))
-
-    def _check_names(self, inputs: object) -> None:
-        needed = [name for name, _ in self._inputs]
-        if not isinstance(inputs, Mapping):
-            raise DataTypeError(
-                f"inputs must map the names {listing(needed)} to arrays, but is a {type(inputs).__name__}."
-            )
-        check_known(inputs, self._graph._inputs)
-        if missing := [name for name in needed if name not in inputs]:
-            raise UnknownNameError(f"input {listing(missing)} is missing. This call needs {listing(needed)}.")
-
-    def compile(self, sizes: Mapping[str, int]) -> None:
-        shapes = (tensor.shape for tensor in self.executable.function.inputs)
-        needed = {symbol.name for shape in shapes for extent in shape for symbol in dims.symbols_of(extent)}
-        if not isinstance(sizes, Mapping) or not needed <= set(sizes) <= self._graph._axes():
-            raise UnknownNameError(
-                f"compile needs a size for each of the axes {listing(sorted(needed))}, but got {sizes!r}."
-            )
-        self.executable.compile({name: integer(f"axis {name!r}", size, least=0) for name, size in sizes.items()})
+UNFUSED = frozenset([CompilationOption.DEBUG_LAYERS, CompilationOption.DISABLE_LAYER_FUSION])
+PLAIN = frozenset([CompilationOption.DISABLE_LAYER_FUSION, ExecutionOption.SYNCHRONOUS])
+"""The options that ask nothing of `execute` but to run its program."""
 
 
 class Runner:
     """A graph on a device."""
+
+    _outputs: dict[str, Tensor]
 
     def __init__(
         self,
@@ -87,15 +58,26 @@ class Runner:
     ) -> None:
         if not isinstance(graph, Graph):
             raise DataTypeError(f"expected a Graph, but got a {type(graph).__name__}.")
-        self._graph, self._device = graph, as_device(device)
+        self._graph, self._device, self._revision = graph, as_device(device), graph._revision
         threads = sys.maxsize if threads is None else integer("threads", threads, least=1)
         self._precision = Precision.FLOAT32 if precision is None else Precision(precision)
-        self._options = chosen(CompilationOption, options)
-        unfused = CompilationOption.DISABLE_LAYER_FUSION in self._options
-        self._site = Site(backend_of(self._device), threads, graph._guard, [Optimization.FUSE] * unfused)
+        self._options = chosen(options)
+        backend = backend_of(self._device)
+        self._site = Site(backend, threads, graph._guard, [Optimization.FUSE] if self._options & UNFUSED else [])
+        self._feeder = Feeder(Site(backend, threads, Guard()))  # It has no need to wait for submitted work.
+        self._queue = Queue()
+        self._links = Links(graph._guard, keeps=CompilationOption.LINK_GRAPHS in self._options)
         self._states: dict[str, Storage] = {}
-        self._revision = graph._revision
         self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
+        self._bound: dict[str, Data] = {}
+        self._fixed: dict[str, Weight] = {}
+        """The inputs that are kept as weights are, because they are constant or because they train."""
+        self._observed: dict[Observed, Array] = {}
+        self._layer_profile: dict[str, float] = {}
+        self._freezes, self._premises = -1, list[object]()
+        self._made: dict[Hashable, Routine] = {}
+        self._plain: Routine | None = None
+        """The main routine, while a call of it is all that `execute` has to do."""
 
     @property
     def graph(self) -> Graph:
@@ -113,38 +95,315 @@ class Runner:
         return self._precision
 
     @property
-    def options(self) -> frozenset[CompilationOption]:
-        """The compilation options that were given."""
+    def options(self) -> frozenset[Option]:
+        """The options that were given."""
         return self._options
 
     @property
     def device_memory_size(self) -> int:
         """The bytes held for intermediate values. It is 0 at first, and final for the sizes compiled so far."""
-        return self._site.arena.shape[0] + sum(routine.executable.prepared_bytes for routine in self._routines())
+        with self._locked():
+            return self._site.arena.shape[0] + sum(x.executable.prepared_bytes for x in self._made.values())
 
-    def compile(self, sizes: Mapping[str, int] | None = None) -> None:
-        """Compile now for the given length of each named axis, rather than at the first call."""
-        self._main().compile({} if sizes is None else sizes)
+    @property
+    def layer_profile(self) -> dict[str, float]:
+        """The seconds that each layer took in the latest call with the option `"per_layer_profiling"`."""
+        with self._locked():
+            return dict(self._layer_profile)
+
+    def execute(
+        self, inputs: Inputs = None, *, out: Buffers = None, options: Options = (), check_numerics: bool = False
+    ) -> dict[str, Array]:
+        """Run once and wait. For a training graph that is a whole step, whose results are from before the update.
+
+        `inputs` maps names to arrays, and need only hold those that the results use and that are not bound or
+        linked. Results are also copied into the arrays in `out`. `options` are execution options. With
+        `check_numerics`, a NaN is an error that names the first layer to make one. A run that fails changes nothing.
+        """
+        routine = self._plain
+        if routine and self._freezes == Weight.freezes and out is None and options == () and check_numerics is False:
+            return routine(inputs)
+        return self._execute(inputs, Request(self._options, options, out, check_numerics))
+
+    def submit(
+        self,
+        inputs: Inputs = None,
+        completion_handler: CompletionHandler | None = None,
+        *,
+        out: Buffers = None,
+        options: Options = (),
+        check_numerics: bool = False,
+    ) -> Future[dict[str, Array]]:
+        """Queue an `execute` of a copy of `inputs`, and return the future of its results.
+
+        Whatever uses the graph's weights later waits for it. When it has ended, another thread calls
+        `completion_handler(result, error, seconds)`, with the loss or else the last output, or with None and the fault.
+        """
+        request = Request(self._options, options, out, check_numerics)
+        return self._submit(self._execute, self._copied(inputs, self._graph.inputs), request, completion_handler)
+
+    def bind_and_write_data(self, inputs: Mapping[str, Any]) -> None:
+        """Copy `inputs` to the device, for later calls that leave them out. None in place of an array unbinds it."""
+        given = self._checked_names(inputs)
+        copies = self._converted({name: x for name, x in given.items() if x is not None}, self._feeder.upload)
+        with self._locked():
+            self._bound = {name: data for name, data in self._bound.items() if name not in given} | copies
+            self._plain = None
+
+    def compile(self, sizes: Mapping[str, int] | None = None, *, constants: Inputs = None) -> None:
+        """Compile now for the given length of each named axis, rather than at the first call.
+
+        `constants` are inputs that never change. What depends on them alone is computed once, not in every run.
+        """
+        with self._changing(lower_again=bool(by_name(constants, self._graph.inputs, "constants"))):
+            self._fix(constants or {}, frozen=True)
+            known = self._sizes_of({name: weight.storage for name, weight in self._fixed.items()})
+            sizes = {} if sizes is None else sizes
+            for routine in self._compiled():
+                routine.compile(known | dict(sizes) if isinstance(sizes, Mapping) else sizes)
+
+    def profile(self, inputs: Inputs = None) -> dict[str, float]:
+        """The seconds that each layer takes in an `execute`, in the order in which they run. Nothing changes.
+
+        A kernel that serves several layers counts for the first of them.
+        """
+        with self._locked():
+            routine = self._main()
+            arrays = routine.accept(self._completed(inputs, routine, Request(self._options)))
+            return seconds_by_layer(routine.executable.rehearse(arrays))
+
+    def link(self, others: Self | Iterable[Self]) -> None:
+        """Join the outputs of this executable, and of each of `others`, to the later ones' inputs of the same name.
+
+        Each is still run by its own calls, and takes such an input from the latest run of the graph that gives it.
+        In training the gradient goes back, to that graph's `execute_gradient`.
+        """
+        found = joints([self, *(others if isinstance(others, Iterable) else [others])])
+        if not found:
+            raise ArgumentError("there is no graph to link to.")
+        for source, name, reader in found:
+            with combine(source._guards() | reader._guards()).held:
+                source._outputs = source._outputs | {name: source._linkable()[name]}
+                reader._links.read(name, source._links)
+                source._forget()
+                reader._forget()
+
+    def result_data(self, layer: Layer | str) -> list[Array]:
+        """The results of a debugged layer in the latest run, in the order of `Graph.result_tensors`."""
+        with self._locked():
+            tensors = self._debugged_tensors(layer, self._graph.result_tensors)
+            if not all(Observed(tensor, False) in self._observed for tensor in tensors):
+                raise CallOrderError(f"no run has computed the results of {layer!r} since it has been debugged.")
+            return [self._observed[Observed(tensor, False)] for tensor in tensors]
 
     def reset_state(self) -> None:
         """Give every tensor from `Graph.state` its initial value again."""
-        for name, storage in self._states.items():
-            storage.write(self._graph._states[name]._node.payload.initial())
+        with self._locked():
+            for name, storage in self._states.items():
+                storage.write(self._graph._states[name]._node.payload.initial())
 
-    def _take_number(self) -> None:
-        """Executables of one graph draw different random numbers, by the order in which they were made.
+    # One run
 
-        A constructor calls this last, so that one that fails does not count.
-        """
-        with self._graph._locked():
-            self._randomness[1].write(np.array(self._graph._executables, np.uint64))
-            self._graph._executables += 1
+    def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
+        raise NotImplementedError
+
+    def _perform(self, routine: Routine, inputs: Inputs, request: Request, *, is_run: bool = True) -> Outcome:
+        """Call `routine` as `request` asks. Unless it `is_run`, linked graphs and debugged layers see nothing of it."""
+        given = self._completed(inputs, routine, request)
+        if request.buffers:
+            request.check_buffers(routine.signatures(routine.accept(given)))
+        outcome = routine(given, request.timings)
+        if is_run:
+            self._observed = {}
+            self._links.note_run(given, named(outcome))
+        self._conclude(outcome, request)
+        return outcome
+
+    def _conclude(self, outcome: Outcome, request: Request) -> None:
+        self._observed |= {key: array for key, array in outcome.items() if type(key) is Observed}
+        request.fill_buffers(outcome)
+        if request.timings is not None and ExecutionOption.PER_LAYER_PROFILING in request.options:
+            self._layer_profile = seconds_by_layer(request.timings)
+
+    def _completed(self, inputs: Inputs, routine: Routine, request: Request) -> Mapping[str, Any]:
+        """`inputs`, and whatever else `routine` needs that is linked or bound."""
+        needed = routine.executable.names
+        given = self._checked_names(inputs) if self._fixed else by_name(inputs, needed)
+        if ExecutionOption.SKIP_WRITING_INPUT_DATA_TO_DEVICE in request.options:
+            check_known(given, self._graph._inputs)
+            if unbound := [name for name in given if name in needed and name not in self._bound]:
+                raise CallOrderError(f"input {listing(unbound)} is not on the device. Call bind_and_write_data first.")
+            given = {}
+        if not (self._bound or self._fixed or self._links.sources):
+            return given
+        # An input that is fixed may still have to say how long its named axes are.
+        shapes = {name: self._fixed[name].storage.shape for name in needed if name in self._fixed}
+        blanks = {name: np.empty(shape, self._fixed[name].storage.dtype.numpy) for name, shape in shapes.items()}
+        bound = {name: self._bound[name] for name in needed if name in self._bound}
+        return {**bound, **blanks, **self._links.offered(given, needed), **given}
+
+    def _allow_plain(self, routine: Routine) -> None:
+        """Let `execute` go straight to `routine`, if nothing has to be done around it."""
+        if self._options <= PLAIN and not (self._bound or self._fixed or self._links.keeps or self._links.sources):
+            self._plain = routine
+
+    def _submit(
+        self,
+        run: Callable[[Inputs, Request], Results],
+        inputs: Inputs,
+        request: Request,
+        handler: CompletionHandler | None,
+    ) -> Future[Results]:
+        if handler is not None and not callable(handler):
+            raise DataTypeError(f"completion_handler must be a function, but is {handler!r}.")
+        future: Future[Results] = Future()
+        work = partial(complete, future, partial(run, inputs, request), request, handler, self._main_result())
+        if ExecutionOption.SYNCHRONOUS in request.options:
+            work()
+        else:
+            self._queue.submit(work, self._guards())
+        return future
+
+    def _main_result(self) -> str:
+        return list(self._outputs)[-1]
+
+    # Inputs
+
+    def _checked_names(self, inputs: object) -> Mapping[str, Any]:
+        given = by_name(inputs, self._graph.inputs)
+        check_known(given, self._graph._inputs)
+        if fixed := [name for name in given if name in self._fixed]:
+            raise ArgumentError(f"input {listing(fixed)} is constant or is being trained, so it cannot be given.")
+        return given
+
+    def _converted(self, inputs: Mapping[str, Any], convert: Callable[[Any, DataType], Data]) -> dict[str, Any]:
+        """`inputs` in their declared types, if they have their declared shapes."""
+        arrays = {}
+        for name, source in inputs.items():
+            with blaming(f"input {name!r}"):
+                arrays[name] = convert(source, self._graph._inputs[name].dtype)
+        self._sizes_of(arrays)
+        return arrays
+
+    def _sizes_of(self, inputs: Mapping[str, Data | Storage]) -> dict[str, int]:
+        return sizes_of({name: (self._graph._inputs[name].shape, x.shape) for name, x in inputs.items()})
+
+    def _copied(self, arrays: Inputs, tensors: Mapping[str, Tensor]) -> Inputs:
+        """`arrays`, safe from what their owner does next. Whatever is wrong with them is left for the run to find."""
+        if not isinstance(arrays, Mapping):
+            return arrays
+        copies = dict(arrays)
+        for name, source in arrays.items():
+            with suppress(FerruleError):
+                copies[name] = self._feeder.copy(source, tensors[name].dtype)
+        return copies
+
+    def _fix(self, inputs: Mapping[str, Any], *, frozen: bool) -> None:
+        """Keep `inputs` as weights are kept."""
+        check_known(inputs, self._graph._inputs)
+        if training := [name for name in inputs if name in self._fixed and self._fixed[name].trainable]:
+            raise ArgumentError(f"input {listing(training)} is being trained already.")
+        arrays = self._converted(inputs, lambda source, dtype: np.array(convert_losslessly(host_array(source), dtype)))
+        for name, array in arrays.items():
+            storage = Storage(array.shape, DataType(array.dtype), array.view, self._graph._guard)
+            self._fixed = self._fixed | {name: Weight(name, storage, frozen=frozen)}
+
+    def _linkable(self) -> dict[str, Tensor]:
+        return {**self._graph.outputs, **self._outputs}
+
+    # Debugged layers
+
+    def _debugged(self) -> list[Layer]:
+        debugging = CompilationOption.DEBUG_LAYERS in self._options
+        return [layer for layer in self._graph.layers if layer.is_debugging_enabled] if debugging else []
+
+    def _debugged_tensors(self, layer: Layer | str, find: Callable[[Layer | str], list[Tensor]]) -> list[Tensor]:
+        calls = self._graph._calls_of(layer)
+        if not calls:
+            raise ArgumentError(f"{layer!r} is not in this graph.")
+        if not any(call.layer is other for call in calls for other in self._debugged()):
+            raise ArgumentError(
+                f"{calls[0].name!r} is not debugged. Set its is_debugging_enabled, and pass options='debug_layers'."
+            )
+        return find(layer)
+
+    # Routines
 
     def _main(self) -> Routine:
         raise NotImplementedError
 
-    def _routines(self) -> Iterable[Routine]:
+    def _compiled(self) -> Iterable[Routine]:
+        """What `compile` covers."""
         return [self._main()]
+
+    def _routine(self, make: Callable[..., Draft], *arguments: Hashable, check_numerics: bool = False) -> Routine:
+        """The routine of the draft `make(self, *arguments)`. It is made again only if its premises have changed."""
+        if self._freezes != Weight.freezes or CompilationOption.DEBUG_LAYERS in self._options:
+            self._freezes, earlier, self._premises = Weight.freezes, self._premises, self._present_premises()
+            if list(map(id, earlier)) != list(map(id, self._premises)):
+                self._forget()
+        key = make, arguments, check_numerics
+        if key not in self._made:
+            draft = make(self, *arguments)
+            if check_numerics:
+                draft.check_numerics()
+            self._made[key] = Routine(draft, self._site, self._feeder)
+        return self._made[key]
+
+    def _present_premises(self) -> list[object]:
+        """What routines depend on that can change without this executable being told."""
+        weights = (parameter._weight for parameter in self._graph._parameters.values())
+        return [*(weight.quantized or weight.literal for weight in weights), *self._debugged()]
+
+    def _forget(self) -> None:
+        self._made, self._plain = {}, None
+
+    @contextmanager
+    def _changing(self, *, lower_again: bool = True) -> Iterator[None]:
+        """A block that replaces some attributes. If it fails, or the routines cannot be made, they are put back."""
+        with self._locked():
+            before = vars(self).copy()
+            try:
+                if lower_again:
+                    self._forget()
+                yield
+                self._main()
+            except BaseException:
+                vars(self).update(before)
+                raise
+
+    def _lowering(self, *, training: bool) -> Lowering:
+        if self._revision != self._graph._revision:
+            raise ArgumentError("substitute has changed the graph since this executable was made. Make a new one.")
+        return Lowering(self._graph, self._own_state, self._randomness, self._precision, self._fixed, training=training)
+
+    def _forward(self, lowering: Lowering, outputs: Mapping[str, Tensor]) -> Draft:
+        """The draft that computes `outputs`, and the debugged results that it passes on the way."""
+        draft = Draft(lowering, dict(zip(outputs, lowering.lower(list(outputs.values())), strict=True)))
+        lowering.lower_assignments()
+        debugged = (tensor for layer in self._debugged() for tensor in self._graph.result_tensors(layer))
+        draft.outputs |= {Observed(x, False): lowering.values[x] for x in debugged if x in lowering.values}
+        return draft
+
+    def _draft_inference(self) -> Draft:
+        return self._forward(self._lowering(training=False), self._outputs)
+
+    # Setting up
+
+    def _guards(self) -> set[Guard]:
+        return self._graph._all_guards | self._links.guards
+
+    def _locked(self) -> AbstractContextManager[object]:
+        """Waits for submitted work, and keeps other threads from this graph and from those linked to it."""
+        return combine(self._guards()).held if self._links.sources or self._links.readers else self._graph._locked()
+
+    def _start(self) -> None:
+        """Lower the main routine, and take a number: executables of one graph draw different random numbers, by the
+        order in which they were made. A constructor calls this last, so that one that fails does not count."""
+        with self._locked():
+            self._main()
+            self._randomness[1].write(np.array(self._graph._executables, np.uint64))
+            self._graph._executables += 1
 
     def _scalar(self, number: Number, dtype: DataType) -> Storage:
         return Storage((), dtype, lambda: np.array(number, dtype.numpy), self._graph._guard)
@@ -153,11 +412,6 @@ class Runner:
         slot = node.payload
         return self._states.setdefault(slot.name, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
 
-    def _lowering(self, *, training: bool) -> Lowering:
-        if self._revision != self._graph._revision:
-            raise ArgumentError("substitute has changed the graph since this executable was made. Make a new one.")
-        return Lowering(self._graph, self._own_state, self._randomness, self._precision, training=training)
-
     def _named(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if not isinstance(outputs, Mapping):
             raise DataTypeError(f"outputs must map names to tensors, but is a {type(outputs).__name__}.")
@@ -165,10 +419,3 @@ class Runner:
             with blaming(f"output {text('the name of an output', name)!r}"):
                 self._graph._member(tensor)
         return dict(outputs)
-
-    def _forward(self, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Routine:
-        """The routine that computes `outputs` in inference mode."""
-        lowering = self._lowering(training=False)
-        values = lowering.lower(list(outputs.values()))
-        lowering.lower_assignments()
-        return Routine(lowering, dict(zip(outputs, values, strict=True)), self._site, changing=changing)

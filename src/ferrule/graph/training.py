@@ -2,44 +2,64 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 from ferrule.core.arguments import flag, integer
-from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, ShapeError, blaming
+from ferrule.core.dtypes import HostArray
+from ferrule.core.errors import (
+    ArgumentError,
+    CallOrderError,
+    DataTypeError,
+    ShapeError,
+    UnknownNameError,
+    blaming,
+    listing,
+)
 from ferrule.core.precision import Precision
-from ferrule.graph import checkpoints
-from ferrule.graph.batches import Batches
+from ferrule.graph import checkpoints, fitting, halves
+from ferrule.graph.accumulating import Accumulator
+from ferrule.graph.differentiating import Gradients, differentiate
 from ferrule.graph.graph import Graph, Path
+from ferrule.graph.halves import Forward, Seeds
 from ferrule.graph.history import History
-from ferrule.graph.lowering import Lowering
+from ferrule.graph.named import Named
 from ferrule.graph.optimizer import LearningRate, Optimizer
-from ferrule.graph.options import Options
-from ferrule.graph.parameters import Selection, Weight, as_globs
-from ferrule.graph.runner import Routine, Runner
+from ferrule.graph.options import CompilationOption, ExecutionOption, Options
+from ferrule.graph.parameters import Parameter, Selection, Weight, as_globs
+from ferrule.graph.requests import Buffers, Request
+from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, SecondHalf, by_name, named
+from ferrule.graph.runner import Runner
+from ferrule.graph.submitting import CompletionHandler
 from ferrule.graph.tensor import Tensor
-from ferrule.graph.updating import Updater
-from ferrule.ir.autodiff import gradients_of_sum, or_zeros
-from ferrule.ir.value import Value
+from ferrule.graph.updating import OptimizerDeviceData, Updater
+from ferrule.ir.autodiff import or_zeros
+from ferrule.ir.value import Value, originating
+from ferrule.ir.views import full
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device
+from ferrule.target.backend import Data
+
+if TYPE_CHECKING:
+    from ferrule.graph.layer import Layer
 
 
 class TrainingGraph(Runner):
     """Lowers the scalar `loss` by changing the graph's parameters. Forward pass, gradients and update are one program.
 
     `parameters` (selections or globs) limits what trains. `outputs` adds results to `"loss"`. The optimizer's
-    state belongs to this object. `device` and `threads` are as for `InferenceGraph`.
+    state belongs to this object. `device`, `threads`, `precision` and `options` are as for `InferenceGraph`.
+
+    Without a `loss`, the results are `outputs` or else the graph's, and `execute_gradient` is given their gradients.
+    Without an `optimizer`, gradients only accumulate until `compile_optimizer` gives it one.
     """
 
     def __init__(
         self,
         graph: Graph,
-        loss: Tensor,
-        optimizer: Optimizer,
+        loss: Tensor | None = None,
+        optimizer: Optimizer | None = None,
         *,
         device: Device | str = "any",
         threads: int | None = None,
@@ -49,27 +69,27 @@ class TrainingGraph(Runner):
         options: Options = (),
     ) -> None:
         super().__init__(graph, device, threads, precision, options)
-        self._outputs = self._named({"loss": loss}) | self._named({} if outputs is None else outputs)
-        if self._outputs["loss"] is not loss:
-            raise ArgumentError("the output 'loss' is the loss itself. Give the other tensor another name.")
-        with blaming(f"the loss {loss._node.label!r}"):
-            if loss.size != 1:
-                raise ShapeError(f"it must be a scalar, but has shape {loss.shape}. Reduce it with mean() or sum().")
-            if not loss.dtype.is_float:
-                raise DataTypeError(f"it must be a float, but is {loss.dtype}.")
+        self._loss = loss
+        if loss is None:
+            self._outputs = self._named(graph.outputs if outputs is None else outputs)
+            if not self._differentiable():
+                raise ArgumentError("there is no loss, and no output of floats that could be given a gradient.")
+        else:
+            self._outputs = self._named({"loss": loss}) | self._named({} if outputs is None else outputs)
+            _check_loss(loss, self._outputs["loss"])
         self._globs = None if parameters is None else as_globs(parameters)
         if self._globs == ():
             raise ArgumentError("parameters= is empty, so nothing would train.")
         self._chosen = None if self._globs is None else set(graph.parameters.select(*self._globs))
+        self._stopped: list[Tensor] = []
         self._updater = Updater(optimizer, graph)
-        self._made: dict[Callable[[TrainingGraph], Routine], Routine] = {}
-        self._freezes = Weight.freezes
-        self._frozen = self._frozen_names()
-        self._main()
-        self._take_number()
+        self._accumulator = Accumulator(graph._guard)
+        self._waiting: Forward | None = None
+        self._last_seeds: Seeds | None = None
+        self._start()
 
     @property
-    def optimizer(self) -> Optimizer:
+    def optimizer(self) -> Optimizer | None:
         """The optimizer that was given."""
         return self._updater.optimizer
 
@@ -80,30 +100,168 @@ class TrainingGraph(Runner):
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: LearningRate) -> None:
-        self._updater.set_rate(learning_rate)
+        with self._locked():
+            self._updater.set_rate(learning_rate)
+            self._plain = None if self._updater.scheduled else self._plain
 
     @property
     def step_count(self) -> int:
-        """The number of updates so far."""
+        """The number of updates so far. Setting it moves schedules and Adam's correction to that step."""
         return int(self._updater.steps.read())
 
-    def execute(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Take one step on a batch and wait. Results are from before the update. A step that fails changes nothing."""
-        if not self._updater.scheduled:
-            return self._routine(TrainingGraph._make_step)(inputs)
-        with self._graph._locked():
-            step = self._main()
-            self._updater.write_rate()
-            return step(inputs)
+    @step_count.setter
+    def step_count(self, count: int) -> None:
+        self._updater.set_count(count)
 
-    def gradients(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The gradient of the loss for each parameter that trains, by name and before clipping. Nothing changes."""
-        return self._routine(TrainingGraph._make_gradients)(inputs)
+    @property
+    def trained_inputs(self) -> dict[str, HostArray]:
+        """A copy of the newest values of the inputs from `train_inputs`."""
+        with self._locked():
+            return {name: weight.storage.read() for name, weight in self._trained_inputs().items()}
+
+    # A step in parts
+
+    def gradients(self, inputs: Inputs = None) -> dict[str, Array]:
+        """The gradient of the loss for each parameter that trains, by name and before clipping. Nothing changes.
+
+        With the option `"compute_all_gradients"`, those of the inputs are there too.
+        """
+        with self._locked():
+            routine = self._routine(TrainingGraph._draft_gradients)
+            outcome = self._perform(routine, inputs, Request(self._options), is_run=False)
+            return self._of_inputs(outcome) | named(outcome)
+
+    def accumulate(
+        self, inputs: Inputs = None, *, out: Buffers = None, options: Options = (), check_numerics: bool = False
+    ) -> dict[str, Array]:
+        """`execute`, except that the gradients are added up on the device, for `update`."""
+        return self._accumulate(inputs, Request(self._options, options, out, check_numerics))
+
+    def execute_forward(
+        self, inputs: Inputs = None, *, out: Buffers = None, options: Options = (), check_numerics: bool = False
+    ) -> dict[str, Array]:
+        """The first half of `accumulate`. It returns the results, and keeps what `execute_gradient` needs."""
+        return self._execute_forward(inputs, Request(self._options, options, out, check_numerics))
+
+    def execute_gradient(self, user_gradients: Inputs = None, *, options: Options = ()) -> dict[str, Array]:
+        """The second half of `accumulate`, for the latest `execute_forward`.
+
+        `user_gradients` maps the names of results to their gradients, which add to what the loss and linked graphs
+        give them; one for `"loss"` replaces its 1. Returns the gradients of those inputs that have one, by name.
+        """
+        return self._execute_gradient(user_gradients, Request(self._options, options))
+
+    def update(self, *, options: Options = ()) -> None:
+        """Take one step with the mean of the gradients that have accumulated, and start again from none."""
+        self._update(None, Request(self._options, options))
+
+    def reset_gradients(self) -> None:
+        """Drop the gradients that have accumulated."""
+        with self._locked():
+            self._accumulator.clear()
+
+    def submit(
+        self,
+        inputs: Inputs = None,
+        completion_handler: CompletionHandler | None = None,
+        *,
+        out: Buffers = None,
+        options: Options = (),
+        check_numerics: bool = False,
+        call: str = "execute",
+    ) -> Future[dict[str, Array]]:
+        """As `InferenceGraph.submit`. `call` may also be `"accumulate"`, `"execute_forward"`, `"update"`, or
+        `"execute_gradient"`, for which `inputs` are the user gradients."""
+        runs: dict[str, Callable[[Inputs, Request], dict[str, Array]]] = {
+            "execute": self._execute,
+            "accumulate": self._accumulate,
+            "execute_forward": self._execute_forward,
+            "execute_gradient": self._execute_gradient,
+            "update": self._update,
+        }
+        run, request = Named("call", runs)[call], Request(self._options, options, out, check_numerics)
+        if call in ("execute_gradient", "update") and (out or check_numerics or (inputs and call == "update")):
+            raise ArgumentError(f"{call} does not take all the arguments that were given.")
+        tensors = self._outputs if call == "execute_gradient" else self._graph.inputs
+        return self._submit(run, self._copied(inputs, tensors), request, completion_handler)
+
+    # Gradients
+
+    def gradient_data(self, parameter: Parameter | str) -> HostArray | None:
+        """A copy of the mean gradient that the next `update` would use, before clipping; None if it has none."""
+        with self._locked():
+            return self._accumulator.mean(self._weight_of(parameter))
+
+    def gradient_tensor(self, tensor: Tensor | str) -> Array | None:
+        """The gradient of an input or output, or of the one of that name, in the latest gradient pass.
+
+        It is None unless the input is trained or linked, or the option `"compute_all_gradients"` is set.
+        """
+        known = Named("input or output", self._outputs | dict(self._graph.inputs))
+        with self._locked():
+            return self._gradients_of([known[tensor] if isinstance(tensor, str) else self._graph._member(tensor)])[0]
+
+    def source_gradient_tensors(self, layer: Layer | str) -> list[Array | None]:
+        """The gradient of each of a debugged layer's `Graph.source_tensors` in the latest gradient pass; None for
+        one that is not of floats."""
+        with self._locked():
+            return self._gradients_of(self._debugged_tensors(layer, self._graph.source_tensors))
+
+    def result_gradient_tensors(self, layer: Layer | str) -> list[Array | None]:
+        """The same for its `Graph.result_tensors`."""
+        with self._locked():
+            return self._gradients_of(self._debugged_tensors(layer, self._graph.result_tensors))
+
+    def stop_gradient(self, tensors: Tensor | Iterable[Tensor]) -> None:
+        """Let no gradient flow back through `tensors` in this executable, as if each had been detached."""
+        several = isinstance(tensors, Iterable) and not isinstance(tensors, Tensor | str)
+        with self._changing():
+            self._stopped = [*self._stopped, *map(self._graph._member, tensors if several else [tensors])]
+
+    def train_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Train some inputs along with the parameters, from these values. See `trained_inputs`."""
+        with self._changing():
+            self._fix(by_name(inputs, self._graph.inputs), frozen=False)
+            for name in inputs:
+                with blaming(f"input {name!r}"):
+                    if not self._fixed[name].trainable:
+                        raise DataTypeError(f"only floats can train, but it is {self._fixed[name].storage.dtype}.")
+                    if name in self._graph.parameters:
+                        raise ArgumentError("it cannot train, because a parameter has the same name.")
+
+    # The optimizer
+
+    def compile_optimizer(self, optimizer: Optimizer) -> None:
+        """Use `optimizer` from now on, with fresh state and from step 0."""
+        if optimizer is None:
+            raise DataTypeError("expected an optimizer, such as fr.optimizers.Adam(), but got None.")
+        with self._changing():
+            self._updater = Updater(optimizer, self._graph)
+
+    def optimizer_data(self, parameter: Parameter | str) -> dict[str, HostArray]:
+        """A copy of what the optimizer keeps for a parameter, by the name of the slot."""
+        with self._locked():
+            return {slot: data.numpy() for slot, data in self.optimizer_device_data(parameter).items()}
+
+    def optimizer_device_data(self, parameter: Parameter | str) -> dict[str, OptimizerDeviceData]:
+        """The same as handles, which copy nothing."""
+        with self._locked():
+            return self._updater.handles(self._weight_of(parameter))
+
+    def bind_optimizer_data(self, parameter: Parameter | str, data: Mapping[str, Any] | Sequence[Any]) -> None:
+        """Set what the optimizer keeps for a parameter: by the name of the slot, or for all slots in their order.
+
+        An array is copied. A handle from `optimizer_device_data` is shared, so that both executables update it.
+        """
+        with self._locked():
+            if self._updater.bind(self._weight_of(parameter), data):
+                self._forget()
+
+    # Data sets and files
 
     def evaluate(self, data: Mapping[str, Any], *, batch_size: int = 256) -> dict[str, float]:
         """The loss and every other scalar output in inference mode, averaged over the samples of `data`."""
-        batches = Batches(data, self._graph.inputs, batch_size)
-        return _average(self._routine(TrainingGraph._make_evaluation), batches.each(), self._scalars())
+        return fitting.evaluate(self, data, batch_size)
 
     def fit(
         self,
@@ -120,36 +278,12 @@ class TrainingGraph(Runner):
         The last batch may be short. After each epoch, `validation` is evaluated. The order of samples depends on
         the graph's seed and the step count. `progress` draws a bar on standard error.
         """
-        from tqdm.auto import tqdm  # It is slow to import.
-
         epochs, shuffle = integer("epochs", epochs, least=0), flag("shuffle", shuffle)
-        progress = flag("progress", progress)
-        batches = Batches(data, self._graph.inputs, batch_size)
-        if validation is not None:  # Its faults should show now, not after an epoch.
-            try:
-                first, _ = next(Batches(validation, self._graph.inputs, batch_size).each())
-                self._routine(TrainingGraph._make_evaluation)(first)
-            except FerruleError as error:
-                error.culprit = f"validation: {error.culprit}" if error.culprit else "validation"
-                raise
-        records = []
-        for epoch in range(epochs):
-            # The run's own seed, which `restore` replaces, rather than the graph's.
-            generator = np.random.default_rng([int(self._randomness[0].read()), self.step_count])
-            order = generator.permutation(batches.samples) if shuffle else None
-            title = f"epoch {epoch + 1}/{epochs}"
-            with tqdm(desc=title, total=len(batches), unit="batch", file=sys.stderr, disable=not progress) as bar:
-
-                def advance(means: Mapping[str, float]) -> None:
-                    bar.set_postfix(means, refresh=False)
-                    bar.update()
-
-                record = _average(self.execute, batches.each(order), self._scalars(), advance if progress else None)
-                if validation is not None:
-                    record |= {f"val_{name}": x for name, x in self.evaluate(validation, batch_size=batch_size).items()}
-                bar.set_postfix(record, refresh=False)
-            records.append(record)
-        return History(records)
+        self._updater.needed()
+        _check_options("fit", Request(self._options))
+        return fitting.fit(
+            self, data, epochs, batch_size, validation, shuffle=shuffle, progress=flag("progress", progress)
+        )
 
     def save(self, path: Path) -> None:
         """Write the graph, its weights and the whole state of training, from which a run continues bit for bit."""
@@ -177,69 +311,250 @@ class TrainingGraph(Runner):
         """Take the weights and the state of training from a run of the same network: all of them, or none."""
         checkpoints.restore(self, path)
 
+    # Runs
+
+    def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
+        if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
+            return self._execute_forward(inputs, request)
+        with self._locked():
+            if self.optimizer is None:
+                return self._accumulate(inputs, request)
+            routine = self._routine(TrainingGraph._draft_step, check_numerics=request.check_numerics)
+            if self._updater.scheduled:
+                self._updater.write_rate()
+            elif not request.check_numerics:
+                self._allow_plain(routine)
+            return named(self._perform(routine, inputs, request))
+
+    def _accumulate(self, inputs: Inputs, request: Request) -> dict[str, Array]:
+        _check_options("accumulate", request)
+        with self._locked():
+            routine = self._routine(TrainingGraph._draft_accumulation, check_numerics=request.check_numerics)
+            outcome = self._perform(routine, inputs, request)
+            self._accumulator.note_pass(routine.reached)
+            return named(outcome)
+
+    def _execute_forward(self, inputs: Inputs, request: Request) -> dict[str, Array]:
+        with self._locked():
+            if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
+                routine = self._routine(TrainingGraph._draft_inference, check_numerics=request.check_numerics)
+                outcome, self._waiting = self._perform(routine, inputs, request), None
+            else:
+                seeds = self._likely_seeds()
+                routine = self._routine(TrainingGraph._draft_halves, seeds, check_numerics=request.check_numerics)
+                outcome = self._perform(routine, inputs, request)
+                self._waiting = Forward.just_run(routine, seeds, outcome)
+            return named(outcome)
+
+    def _execute_gradient(self, user_gradients: Inputs, request: Request) -> dict[str, Array]:
+        _check_options("execute_gradient", request)
+        with self._locked():
+            forward = self._waiting
+            if forward is None:
+                raise CallOrderError("each execute_gradient needs an execute_forward in training mode before it.")
+            seeds, arrays = self._accept_gradients(forward, user_gradients)
+            forward.check_unchanged(self._weights)
+            if not forward.serves(seeds):
+                routine = self._routine(TrainingGraph._draft_halves, seeds)
+                if forward.routine not in self._made.values():
+                    raise CallOrderError("what trains has changed since execute_forward. Run that again.")
+                forward = forward.again(routine, seeds)
+            outcome = forward.finish(arrays, request.timings)
+            self._waiting, self._last_seeds = None, seeds
+            self._accumulator.note_pass(forward.routine.reached)
+            self._conclude(outcome, request)
+            return self._of_inputs(outcome)
+
+    def _update(self, inputs: Inputs, request: Request) -> dict[str, Array]:
+        _check_options("update", request)
+        with self._locked():
+            self._updater.needed()
+            reached = self._accumulator.reached
+            if reached is None:
+                raise CallOrderError(
+                    "there are no gradients to update with. Call accumulate or execute_gradient first."
+                )
+            routine = self._routine(TrainingGraph._draft_update, tuple(reached.values()))
+            if self._updater.scheduled:
+                self._updater.write_rate()
+            self._conclude(routine({}, request.timings), request)
+            self._accumulator.reached = None
+            return {}
+
+    def _evaluate(self, inputs: Inputs) -> Outcome:
+        with self._locked():
+            routine = self._routine(TrainingGraph._draft_evaluation)
+            return self._perform(routine, inputs, Request(self._options), is_run=False)
+
+    def _conclude(self, outcome: Outcome, request: Request) -> None:
+        super()._conclude(outcome, request)
+        for name, gradient in self._of_inputs(outcome).items() if self._links.sources else ():
+            if name in self._links.sources:
+                self._links.send_back(name, gradient)
+
+    def _of_inputs(self, outcome: Outcome) -> dict[str, Array]:
+        """The gradients of inputs in `outcome`, by name."""
+        nodes = ((key.tensor._node, x) for key, x in outcome.items() if type(key) is Observed and key.is_gradient)
+        return {node.name: gradient for node, gradient in nodes if node.operation == "input"}
+
+    def _gradients_of(self, tensors: Sequence[Tensor]) -> list[Array | None]:
+        observed = set(self._observed_tensors())
+        if any(x in observed and x.dtype.is_float for x in tensors) and not any(x.is_gradient for x in self._observed):
+            raise CallOrderError("the latest run has had no gradient pass.")
+        return [self._observed.get(Observed(tensor, True)) for tensor in tensors]
+
+    def _differentiable(self) -> list[str]:
+        return [name for name, tensor in self._outputs.items() if tensor.dtype.is_float]
+
+    def _likely_seeds(self) -> Seeds:
+        """The gradients that `execute_gradient` is expected to get. If it gets others, the forward pass is repeated."""
+        if self._last_seeds is not None:
+            return self._last_seeds
+        linked = [name for name, _ in self._links.readers if name in self._differentiable()]
+        return tuple(sorted(linked or (self._differentiable() if self._loss is None else ())))
+
+    def _accept_gradients(self, forward: Forward, user_gradients: Inputs) -> tuple[Seeds, list[Data]]:
+        names = [name for name in self._differentiable() if name in forward.outcome]
+        given = by_name(user_gradients, names, "user_gradients")
+        if unknown := [name for name in given if name not in names]:
+            raise UnknownNameError(
+                f"there is no result of floats called {listing(unknown)}. There are {listing(names)}; outputs= adds more."
+            )
+        gradients = sorted([*self._links.returned(names, given), *given.items()], key=lambda pair: pair[0])
+        if not gradients and self._loss is None:
+            raise UnknownNameError(f"there is no loss, so a gradient is needed for one of {listing(names)}.")
+        arrays = []
+        for name, gradient in gradients:
+            with blaming(f"the gradient of {name!r}"):
+                arrays.append(self._feeder.accept(gradient, self._outputs[name].dtype))
+                forward.check_fit(name, arrays[-1])
+        return tuple(name for name, _ in gradients), arrays
+
+    # Routines
+
+    def _main(self) -> Routine:
+        if ExecutionOption.FORWARD_FOR_INFERENCE in self._options:
+            return self._routine(TrainingGraph._draft_inference)
+        if self._loss is None:
+            return self._routine(TrainingGraph._draft_halves, self._likely_seeds())
+        return self._routine(TrainingGraph._draft_step if self.optimizer else TrainingGraph._draft_accumulation)
+
+    def _compiled(self) -> Iterator[Routine]:
+        if self._loss is not None and CompilationOption.LINK_GRAPHS not in self._options:
+            yield self._main()
+            return
+        yield (routine := self._routine(TrainingGraph._draft_halves, self._likely_seeds()))
+        if self.optimizer:
+            yield self._routine(TrainingGraph._draft_update, tuple(routine.reached.values()))
+
+    def _main_result(self) -> str:
+        return super()._main_result() if self._loss is None else "loss"
+
+    def _present_premises(self) -> list[object]:
+        return [*super()._present_premises(), *(x._weight.frozen for x in self._graph._parameters.values())]
+
     def _scalars(self) -> list[str]:
         return [name for name, tensor in self._outputs.items() if tensor.size == 1]
 
-    def _frozen_names(self) -> set[str]:
-        return {name for name, parameter in self._graph._parameters.items() if parameter._weight.frozen}
+    def _trained_inputs(self) -> dict[str, Weight]:
+        return {name: weight for name, weight in self._fixed.items() if weight.trainable}
 
-    def _main(self) -> Routine:
-        return self._routine(TrainingGraph._make_step)
+    def _weights(self) -> dict[str, Weight]:
+        """The graph's weights and the inputs that train, by name."""
+        return {name: parameter._weight for name, parameter in self._graph._parameters.items()} | self._trained_inputs()
 
-    def _routines(self) -> Iterable[Routine]:
-        return self._made.values()
+    def _weight_of(self, parameter: Parameter | str) -> Weight:
+        if not isinstance(parameter, str):
+            parameter = self._graph._member(parameter)._node.name
+        return Named("parameter", self._weights())[parameter]
 
-    def _routine(self, make: Callable[[TrainingGraph], Routine]) -> Routine:
-        """What `make` made, unless a parameter has been frozen or unfrozen since."""
-        if self._freezes == Weight.freezes and (routine := self._made.get(make)):
-            return routine
-        with self._graph._locked():
-            self._freezes = Weight.freezes
-            if self._frozen != self._frozen_names():
-                self._frozen, self._made = self._frozen_names(), {}
-            if make not in self._made:
-                self._made[make] = make(self)
-            return self._made[make]
+    def _trained(self) -> set[Weight]:
+        stopped = {x._node.name for x in self._stopped if x._node.operation in ("input", "parameter")}
+        left_out = stopped if self._chosen is None else stopped | self._graph._parameters.keys() - self._chosen
+        return {weight for name, weight in self._weights().items() if weight.trainable and name not in left_out}
 
-    def _differentiate(self, lowering: Lowering) -> dict[Weight, Value | None]:
-        (loss,) = lowering.lower([self._outputs["loss"]])
-        chosen = self._chosen
-        trained = {x: w for x, w in lowering.weights.items() if w.trainable and (chosen is None or w.name in chosen)}
-        return dict(zip(trained.values(), gradients_of_sum(loss, list(trained)), strict=True))
+    def _observed_tensors(self) -> list[Tensor]:
+        """Those whose gradients a gradient pass gives."""
+        graph = self._graph
+        tensors = [graph._inputs[name] for name in (*self._links.sources, *self._trained_inputs())]
+        if CompilationOption.COMPUTE_ALL_GRADIENTS in self._options:
+            tensors += [*graph._inputs.values(), *self._outputs.values()]
+        for layer in self._debugged():
+            tensors += graph.source_tensors(layer) + graph.result_tensors(layer)
+        return tensors
 
-    def _make_step(self) -> Routine:
+    def _draft_forward(self, outputs: Mapping[str, Tensor]) -> Draft:
         lowering = self._lowering(training=True)
-        results = lowering.lower(list(self._outputs.values()))
-        lowering.lower_assignments()
-        gradients = self._differentiate(lowering)
-        # As in PyTorch, a parameter that no gradient reaches is left alone, decay and momentum included.
-        self._updater.lower(lowering, {weight: x for weight, x in gradients.items() if x is not None})
-        return Routine(lowering, dict(zip(self._outputs, results, strict=True)), self._site)
+        lowering.mark(watched=self._observed_tensors(), stopped=self._stopped)
+        return self._forward(lowering, outputs)
 
-    def _make_gradients(self) -> Routine:
+    def _differentiate(self, draft: Draft, given: Iterable[tuple[str, Value]] = ()) -> Gradients:
+        """The backward pass from the `given` gradients of results, and from the loss."""
+        gradients = list(given)
+        if self._loss is not None and "loss" not in dict(gradients):
+            with originating(self._loss._node.label):
+                gradients.append(("loss", full(self._loss.shape, 1, self._loss.dtype)))
+        if not gradients:
+            raise ArgumentError("there is no loss. Use execute_forward, and give gradients to execute_gradient.")
+        seeds: dict[Value, Value] = {}
+        for name, gradient in gradients:
+            result = draft.outputs[name]
+            seeds[result] = seeds[result] + gradient if result in seeds else gradient
+        return differentiate(draft, seeds, self._trained(), self._observed_tensors())
+
+    def _draft_step(self) -> Draft:
+        draft = self._draft_forward(self._outputs)
+        gradients = self._differentiate(draft)
+        self._updater.lower(draft.lowering, gradients.reached)
+        draft.outputs |= gradients.tensors
+        return draft
+
+    def _draft_accumulation(self) -> Draft:
+        draft = self._draft_forward(self._outputs)
+        gradients = self._differentiate(draft)
+        self._accumulator.lower_addition(draft, gradients.reached)
+        draft.outputs |= gradients.tensors
+        return draft
+
+    def _draft_halves(self, seeds: Seeds) -> Draft:
+        draft = self._draft_forward(self._outputs)
+        inputs = halves.lower_seeds(draft, seeds)
+        gradients = self._differentiate(draft, zip(seeds, inputs, strict=True))
+        states = self._accumulator.lower_addition(draft, gradients.reached)
+        halves.pause(draft, SecondHalf(inputs, dict(gradients.tensors), states))
+        return draft
+
+    def _draft_update(self, reached: Sequence[Weight]) -> Draft:
+        draft, trained = Draft(self._lowering(training=True), {}), self._trained()
+        means = self._accumulator.lower_means(draft.lowering, reached)
+        self._updater.lower(draft.lowering, {weight: mean for weight, mean in means.items() if weight in trained})
+        self._accumulator.share_layouts(draft, reached)
+        return draft
+
+    def _draft_gradients(self) -> Draft:
         lowering = self._lowering(training=True)
-        gradients = self._differentiate(lowering)
-        results = {weight.name: or_zeros(x, lowering.state(weight.storage)) for weight, x in gradients.items()}
-        return Routine(lowering, results, self._site, changing=False)
+        lowering.mark(watched=self._observed_tensors(), stopped=self._stopped)
+        draft = Draft(lowering, {} if self._loss is None else {"loss": lowering.lower([self._loss])[0]}, changing=False)
+        gradients = self._differentiate(draft)
+        draft.outputs = {w.name: or_zeros(x, lowering.state(w.storage)) for w, x in gradients.weights.items()}
+        draft.outputs |= gradients.tensors
+        return draft
 
-    def _make_evaluation(self) -> Routine:
-        return self._forward({name: self._outputs[name] for name in self._scalars()}, changing=False)
+    def _draft_evaluation(self) -> Draft:
+        draft = self._forward(self._lowering(training=False), {name: self._outputs[name] for name in self._scalars()})
+        return Draft(draft.lowering, {name: draft.outputs[name] for name in self._scalars()}, changing=False)
 
 
-def _average(
-    run: Callable[[Mapping[str, Any]], Mapping[str, Array]],
-    batches: Iterable[tuple[Mapping[str, Any], int]],
-    names: list[str],
-    observe: Callable[[Mapping[str, float]], None] | None = None,
-) -> dict[str, float]:
-    """The mean of each named result over `batches`, weighted by their samples. `observe` sees it grow."""
-    means, seen = dict.fromkeys(names, 0.0), 0
-    totals = dict(means)
-    for batch, samples in batches:
-        results, seen = run(batch), seen + samples
-        for name in names:
-            totals[name] += float(results[name]) * samples
-            means[name] = totals[name] / seen
-        if observe:
-            observe(means)
-    return means
+def _check_loss(loss: Tensor, output: Tensor) -> None:
+    if output is not loss:
+        raise ArgumentError("the output 'loss' is the loss itself. Give the other tensor another name.")
+    with blaming(f"the loss {loss._node.label!r}"):
+        if loss.size != 1:
+            raise ShapeError(f"it must be a scalar, but has shape {loss.shape}. Reduce it with mean() or sum().")
+        if not loss.dtype.is_float:
+            raise DataTypeError(f"it must be a float, but is {loss.dtype}.")
+
+
+def _check_options(call: str, request: Request) -> None:
+    if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
+        raise ArgumentError(f"{call} cannot run with the option 'forward_for_inference'.")

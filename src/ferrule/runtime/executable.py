@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from ferrule.core import dims
-from ferrule.core.errors import OutOfRangeError, ShapeError, blaming
+from ferrule.core.dims import Shape
+from ferrule.core.errors import NumericsError, OutOfRangeError, ShapeError, blaming
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
+from ferrule.ir.numerics import CheckNumbers
 from ferrule.ir.value import TensorType
 from ferrule.passes.specialize import Bucket, bucket_of
 from ferrule.runtime import debug
@@ -20,6 +22,7 @@ from ferrule.target.program import Launch, Program, unroll
 
 MOST_PLANS = 16
 MOST_CALLS = 64
+REHEARSALS = 3
 
 Shapes = tuple[tuple[int, ...], ...]
 Timings = list[tuple[Launch, float]]
@@ -85,10 +88,24 @@ class Executable:
                 self._report(failed, witness, sized.sizes)
         return outputs
 
+    def rehearse(self, inputs: Sequence[Data]) -> Timings:
+        """The best time of each launch in a few runs, which change only copies of the storages."""
+        with self._guard.held:
+            written = self.function.updates
+            storages = [
+                Storage(x.shape, x.dtype, x.read, x.guard) if n in written else x for n, x in enumerate(self._storages)
+            ]
+            twin, rounds = type(self)(self.function, self.names, storages, self.site), list[Timings]()
+            for _ in range(REHEARSALS):
+                rounds.append([])
+                twin.run(inputs, rounds[-1])
+            self.site.paused = None
+        return [min(attempts, key=lambda timing: timing[1]) for attempts in zip(*rounds, strict=True)]
+
     def compile(self, sizes: Mapping[str, int]) -> None:
         """Make the plan for `sizes`, which name every axis, and reserve its memory."""
         with self._guard.held:
-            self._switch_to(tuple(shape for shape, _ in signatures(self.function.early_inputs, sizes)))
+            self._switch_to(tuple(shape for shape, _ in _signatures(self.function.early_inputs, sizes)))
 
     def sized(self, shapes: Shapes) -> Sized:
         """The plan for inputs of `shapes`, which is compiled if need be. Nothing on the device changes."""
@@ -133,7 +150,8 @@ class Executable:
             self._plans, self._calls, self._current = {}, {}, None
 
     def _size(self, shapes: Shapes) -> Sized:
-        sizes = self._sizes_of(shapes)
+        declared = (tensor.shape for tensor in self.function.early_inputs)
+        sizes = sizes_of(dict(zip(self.names, zip(declared, shapes, strict=True), strict=True)))
         for (slack, message), origin in self._requirements.items():
             if dims.evaluate(slack, sizes) < 0:
                 with blaming(origin):
@@ -141,37 +159,23 @@ class Executable:
                         f"{message} Here {', '.join(f'{name} is {size}' for name, size in sizes.items())}."
                     )
         buckets = {name: bucket_of(size) for name, size in sizes.items()}
-        outputs = signatures([output.type for output in self.function.outputs], sizes)
+        outputs = _signatures([output.type for output in self.function.outputs], sizes)
         plan = self._plans.get(tuple(buckets.values()))
         if plan is None:
             program = compile_function(self.function, buckets, self.site.backend.compiler, self.site.settings)
             plan = Plan(program, self.site, self._storages, self.function.updates, self._clock, self._guard, outputs)
-        inputs = signatures(self.function.inputs, sizes)
+        inputs = _signatures(self.function.inputs, sizes)
         taken, given = len(self.function.early_inputs), len(self.function.early_outputs)
         call = plan.loaded.call(sizes, inputs[:taken], outputs[:given])
         rest = plan.rest.call(sizes, inputs[taken:], outputs[given:]) if plan.rest else None
         return Sized(plan, tuple(buckets.values()), call, sizes, outputs, rest)
 
-    def _sizes_of(self, shapes: Shapes) -> dict[str, int]:
-        """The size of each named axis."""
-        sizes: dict[str, int] = {}
-        givers: dict[str, str] = {}
-        for name, expected, shape in zip(self.names, self.function.early_inputs, shapes, strict=True):
-            pairs = list(zip(expected.shape, shape, strict=False))
-            if len(shape) != len(expected.shape) or any(isinstance(want, int) and want != size for want, size in pairs):
-                raise ShapeError(f"input {name!r} must have shape {expected.shape}, but has {shape}.")
-            for want, size in pairs:
-                if (axis := dims.as_symbol(want)) and sizes.setdefault(axis.name, size) != size:
-                    raise ShapeError(
-                        f"input {name!r} has shape {shape}, which makes axis {axis.name!r} {size} long, "
-                        f"but in input {givers[axis.name]!r} it is {sizes[axis.name]} long."
-                    )
-                if axis:
-                    givers.setdefault(axis.name, name)
-        return sizes
-
     def _report(self, failed: int, witness: int, sizes: Mapping[str, int]) -> None:
         check = self.function.checks[failed - 1]
+        if isinstance(check.op, CheckNumbers):
+            culprit, fault = check.op.faults[witness - 1]
+            with blaming(culprit):
+                raise NumericsError(fault)
         assert isinstance(check.op, CheckRange)
         low, high = dims.evaluate(check.op.low, sizes), dims.evaluate(check.op.high, sizes)
         inputs = self.function.inputs_behind(check)
@@ -180,7 +184,26 @@ class Executable:
             raise OutOfRangeError(f"{check.op.noun} {witness}{source} is not in the range from {low} to {high - 1}.")
 
 
-def signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:
+def sizes_of(inputs: Mapping[str, tuple[Shape, tuple[int, ...]]]) -> dict[str, int]:
+    """The size of each named axis, given the declared and the real shape of each input."""
+    sizes: dict[str, int] = {}
+    givers: dict[str, str] = {}
+    for name, (declared, shape) in inputs.items():
+        pairs = list(zip(declared, shape, strict=False))
+        if len(shape) != len(declared) or any(isinstance(want, int) and want != size for want, size in pairs):
+            raise ShapeError(f"input {name!r} must have shape {declared}, but has {shape}.")
+        for want, size in pairs:
+            if (axis := dims.as_symbol(want)) and sizes.setdefault(axis.name, size) != size:
+                raise ShapeError(
+                    f"input {name!r} has shape {shape}, which makes axis {axis.name!r} {size} long, "
+                    f"but in input {givers[axis.name]!r} it is {sizes[axis.name]} long."
+                )
+            if axis:
+                givers.setdefault(axis.name, name)
+    return sizes
+
+
+def _signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:
     return [(tuple(dims.evaluate(extent, sizes) for extent in each.shape), each.dtype) for each in types]
 
 

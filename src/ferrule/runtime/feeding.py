@@ -58,6 +58,20 @@ class Feeder:
             return convert_losslessly(host_array(source), dtype)
         return source if source.dtype is dtype and source.strides is None else self._convert(source, dtype)
 
+    def copy(self, source: Any, dtype: DataType) -> Data:
+        """What `accept` gives, in memory that the owner of `source` cannot change."""
+        data = self.accept(source, dtype)
+        return self._convert(data, dtype) if isinstance(data, DeviceArray) else data.copy()
+
+    def upload(self, source: Any, dtype: DataType) -> Data:
+        """Such a copy on the site's device."""
+        data, backend = self.accept(source, dtype), self._site.backend
+        if isinstance(data, DeviceArray):
+            return self._convert(data, dtype)
+        uploaded = backend.allocate(data.shape, dtype)
+        backend.upload(data, uploaded)
+        return uploaded
+
     def _convert(self, source: DeviceArray, dtype: DataType) -> Data:
         check_convertible(source.dtype, dtype)
         key = len(source.shape), source.dtype, dtype

@@ -3,29 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ferrule.runtime.executable import Executable, Sized, Timings, signatures
+from ferrule.runtime.executable import Executable, Shapes, Sized, Timings
 from ferrule.runtime.storage import Storage
-from ferrule.target.backend import Data, Signature
+from ferrule.target.backend import Data
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Paused:
-    """A run whose first half is done. What the second needs lies in the site's arena, until anything else uses that."""
+    """A run whose first half is done. What the second needs lies in the arena while this is the site's `paused`."""
 
-    executable: "PausingExecutable"
     sized: Sized
     versions: dict[Storage, int]
     """Those of the storages that the run only reads."""
-
-    @property
-    def is_intact(self) -> bool:
-        return self.executable.site.paused is self
-
-    @property
-    def awaited(self) -> list[Signature]:
-        """The inputs of the second half."""
-        function = self.executable.function
-        return signatures(function.inputs[len(function.early_inputs) :], self.sized.sizes)
 
     def changed(self) -> list[Storage]:
         """The storages that no longer hold what the first half read."""
@@ -33,32 +22,38 @@ class Paused:
 
 
 class PausingExecutable(Executable):
-    def start(self, inputs: Sequence[Data], timings: Timings | None = None) -> tuple[list[Data], Paused]:
-        """Run the first half. Returns its outputs, and what `finish` takes."""
-        with self._guard.held:
-            outputs = self.run(inputs, timings)
-            assert self._current is not None
-            written = self.function.updates
-            versions = {storage: storage.version for n, storage in enumerate(self._storages) if n not in written}
-            self.site.paused = paused = Paused(self, self._current, versions)
-        return outputs, paused
+    @property
+    def early_written(self) -> list[Storage]:
+        """The storages that the first half changes."""
+        assert self.function.pause
+        return [self._storages[number] for number in self.function.updates.keys() - self.function.pause.states]
 
-    def finish(self, paused: Paused, inputs: Sequence[Data], timings: Timings | None = None) -> list[Data]:
-        """Run the second half of a run that is intact, and whose storages have not changed."""
+    def run(self, inputs: Sequence[Data], timings: Timings | None = None) -> list[Data]:
+        """Run the first half, and leave what `finish` takes in the site's `paused`."""
         with self._guard.held:
+            outputs, written = super().run(inputs, timings), self.function.updates
+            assert self._current
+            versions = {storage: storage.version for n, storage in enumerate(self._storages) if n not in written}
+            self.site.paused = Paused(self._current, versions)
+        return outputs
+
+    def finish(self, inputs: Sequence[Data], timings: Timings | None = None) -> list[Data]:
+        """Run the second half of the site's paused run, whose storages must not have changed."""
+        with self._guard.held:
+            paused, self.site.paused = self.site.paused, None
+            assert isinstance(paused, Paused) and paused.sized is self._current
             plan, rest = paused.sized.plan, paused.sized.rest
-            assert paused.is_intact and rest and plan.program.rest
+            assert rest and plan.program.rest
             if plan.visits != self._guard.visits:
                 plan.gather()
-            self.site.paused = None
             self._clock.ticks += 1
             if timings is None and not self.site.settings.debug:
                 return rest.run(inputs)[0]
             return self._time(rest, plan.program.rest, paused.sized.sizes, inputs, timings)[0]
 
-    def _switch_to(self, shapes: tuple[tuple[int, ...], ...]) -> Sized:
-        self.site.paused = None  # Warming up may overwrite the arena.
+    def _switch_to(self, shapes: Shapes) -> Sized:
         sized = super()._switch_to(shapes)
         assert sized.rest
-        sized.rest.warm_up()
+        self.site.paused = None
+        sized.rest.warm_up()  # It may overwrite the arena, so it cannot wait until the first half has run.
         return sized

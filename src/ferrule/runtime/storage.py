@@ -132,3 +132,7 @@ class Storage:
         values = truth()
         self._truth = lambda: values
         return np.broadcast_to(values, self.shape)
+
+
+def zeros(shape: tuple[int, ...], dtype: DataType, guard: Guard) -> Storage:
+    return Storage(shape, dtype, lambda: np.zeros((), dtype.numpy), guard)

@@ -1,0 +1,43 @@
+"""A run that its caller does not wait for: its future, and its completion handler."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from ferrule.graph.options import ExecutionOption
+from ferrule.graph.requests import Request
+from ferrule.runtime.array import Array
+
+Results = dict[str, Array]
+CompletionHandler = Callable[[Array | None, BaseException | None, float], object]
+
+
+def complete(
+    future: Future[Results],
+    run: Callable[[], Results],
+    request: Request,
+    handler: CompletionHandler | None,
+    main: str | None,
+) -> None:
+    """Make the `run`, unless its future has been cancelled. The handler is given the result called `main`."""
+    if not future.set_running_or_notify_cancel():
+        return
+    results, fault, start = Results(), None, time.perf_counter()
+    try:
+        results = run()
+    except BaseException as error:
+        fault = error
+    seconds = time.perf_counter() - start
+    if request.timings is not None and ExecutionOption.PROFILING in request.options:
+        seconds = sum(each for _, each in request.timings)
+    try:
+        if handler:
+            handler(results.get(main) if main else None, fault, seconds)
+    except Exception:  # The run is over, and its future must say how it went.
+        logging.getLogger("ferrule").exception("A completion handler failed.")
+    finally:
+        if fault:
+            future.set_exception(fault)
+        else:
+            future.set_result(results)
