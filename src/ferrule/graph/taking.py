@@ -6,7 +6,9 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbolic
-from ferrule.core.dtypes import DataType
+from ferrule.core.dtypes import DataType, check_convertible
+from ferrule.ir.checks import CheckRange
+from ferrule.ir.updating import UpdateSlice
 from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, along, apply
@@ -14,7 +16,7 @@ from ferrule.ir import indexing
 from ferrule.ir.elementwise import aligned, cast
 from ferrule.ir.joining import with_length
 from ferrule.ir.value import Value
-from ferrule.ir.views import broadcast, common_shape, reshape, transpose
+from ferrule.ir.views import assume_shape, broadcast, common_shape, reshape, transpose
 from ferrule.runtime.feeding import host_array
 
 
@@ -49,6 +51,18 @@ def as_indices(x: Tensor, indices: Any, axis: int) -> Tensor:
             "Use fr.where(mask, x, 0), or integer indices."
         )
     return indices  # type: ignore[no-any-return]
+
+
+@operation("update_slice")
+def _update_slice(context: Context, x: Value, new: Value, start: Value, *, axis: int) -> Value:
+    if not start.dtype.is_integer or start.size != 1:
+        raise DataTypeError(f"start must be one integer, but is {start.type}.")
+    check_convertible(new.dtype, x.dtype)
+    message = f"a slice of shape {new.shape} must agree with {x.shape} on every axis but {axis}."
+    new = assume_shape(new, with_length(x.shape, axis, new.shape[axis]) if new.ndim == x.ndim else x.shape, message)
+    noun = f"the slice does not fit in the {x.shape[axis]} places of axis {axis}: its start"
+    start = CheckRange(noun, 0, x.shape[axis] - new.shape[axis] + 1)(reshape(start, ()))
+    return UpdateSlice(axis)(x, cast(new, x.dtype), cast(start, DataType.INT64))
 
 
 @operation("take")

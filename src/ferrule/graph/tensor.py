@@ -130,6 +130,14 @@ class Tensor(Operators):
         """The same values, through which no gradient flows back."""
         return apply("detach", self)
 
+    def update_slice(self, value: Tensor, start: Tensor | Dim, axis: int = 0) -> Tensor:
+        """This tensor with `value` in place of as many positions along `axis`, from `start` on.
+
+        `start` may be an integer tensor. A run in which the slice does not fit fails. Assigned to the state that
+        it updates, the result costs only the writing of `value`.
+        """
+        return apply("update_slice", *tensors(self, value, start), axis=axis_of(axis, self.ndim))
+
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Tensor:
         """The same elements in the same row-major order. One length may be -1."""
         return apply("reshape", self, shape=lengths(_unpacked(shape), least=-1))

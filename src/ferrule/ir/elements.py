@@ -157,6 +157,8 @@ class Scheduled(Primitive):
     """
 
     takes_epilogue = False
+    overwrites_operand = False
+    """Whether its schedule lets the result have the memory of the first operand."""
 
     def work(self, y: Value) -> Dim:
         """About how many arithmetic operations the result `y` takes."""

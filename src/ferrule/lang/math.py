@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 
+from itertools import zip_longest
 from ferrule.core.dtypes import DataType, Number
 from ferrule.lang.kernel import Value, Variable
 
@@ -53,6 +54,20 @@ def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     while distance := distance // 2:
         x = combine(x, x.exchange(distance))
     return x
+
+
+def spread_totals(vectors: list[Value]) -> list[Value]:
+    """The sum over the lanes of each of `vectors`: that of number n ends up in lane n % lanes of result n // lanes.
+
+    Each round halves the vectors, so all of them take about as many exchanges as there are vectors.
+    """
+    k, distance = vectors[0].kernel, 1
+    while distance < k.lanes:
+        odd = (k.lane(DataType.INT32) & distance).differs(0)
+        pairs = zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+        vectors = [odd.select(b, a) + odd.select(a, b).exchange(distance) for a, b in pairs]
+        distance *= 2
+    return vectors
 
 
 def clamp(x: Value, low: Number, high: Number) -> Value:

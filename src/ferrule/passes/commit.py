@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ferrule.ir.elements import Scheduled
 from ferrule.ir.groups import Group, Store, index_symbols
 from ferrule.ir.leaves import State
 from ferrule.ir.value import Value
@@ -50,7 +51,9 @@ def _reads_first(group: Group, store: Store, state: int) -> bool:
         return isinstance(tensor.op, State) and tensor.op.index == state
 
     reads = [read for read in group.reads if is_old(read.tensor)]
-    if any(is_old(read.tensor) for read in group.operands) or (reads and group.reduced and not store.per_total):
+    op = group.scheduled and group.scheduled.op
+    operands = group.operands[isinstance(op, Scheduled) and op.overwrites_operand :]
+    if any(is_old(read.tensor) for read in operands) or (reads and group.reduced and not store.per_total):
         return False
     return all(read.offset == store.offset for read in reads)
 

@@ -10,6 +10,7 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import full
 from ferrule.passes.rewrite import rewrite
 from ferrule.passes.simplify import uniform_number
+from ferrule.passes.slices import writing_slices
 from ferrule.passes.untangle import untangling
 from ferrule.target.backend import Compiler
 
@@ -21,7 +22,7 @@ def legalize(function: Function, compiler: Compiler) -> Function:
         is_empty = any(operand.size == 0 for operand in value.operands)
         return None if is_empty else compiler.legalize(value, function.precision)
 
-    return rewrite(function, [drop_empty, offer, decompose, place_operands, untangling()])
+    return rewrite(function, [drop_empty, offer, writing_slices(function), decompose, place_operands, untangling()])
 
 
 def decompose(value: Value) -> Value | None:

@@ -21,6 +21,7 @@ from ferrule.passes.memory import Memory, assign_memory
 from ferrule.passes.order import order, wishes
 from ferrule.passes.pausing import save_arguments
 from ferrule.passes.placement import mark_results, place
+from ferrule.passes.quantized import keep_packed
 from ferrule.passes.simplify import simplify
 from ferrule.passes.specialize import Bucket, specialize
 from ferrule.passes.split import split_reductions
@@ -54,6 +55,7 @@ def run_passes(
     rewrites: list[tuple[str, Callable[[Function], Function]]] = [
         ("specialize", partial(specialize, buckets=buckets)),
         ("status", compute_status),  # Before `simplify`, which drops the checks that this reads.
+        ("quantized", keep_packed),  # While products are still whole, and in float32.
         ("simplify", simplify),
         ("legalize", partial(legalize, compiler=compiler)),
         ("simplify", simplify),  # Decompositions bring new chances.

@@ -111,5 +111,5 @@ def _may_hold(base: Value, request: Value, placement: Placement) -> bool:
         return True
     if placement.late and request.op.kind != Space.STATUS and base not in placement.late:
         return False  # Neither half can use the other's results.
-    is_library = isinstance(base.op, Scheduled) and not base.op.takes_epilogue
+    is_library = isinstance(base.op, Scheduled) and not (base.op.takes_epilogue or base.op.overwrites_operand)
     return bool(base.operands) and base not in placement.homes and not (is_library and request.op.kind == Space.STATE)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ferrule.backends.cpu import host, jit, memory
+from ferrule.backends.cpu.attention import AttendInTiles, trace_in_tiles
 from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.emitter import emit
 from ferrule.backends.cpu.gemm import trace_contraction
@@ -39,6 +40,7 @@ class CpuCompiler:
         self.schedules: Schedules = {
             Contraction: partial(trace_contraction, target=target),
             PackedProduct: partial(trace_packed_product, target=target),
+            AttendInTiles: partial(trace_in_tiles, target=target),
             RoundBlocks: trace_rounding,
         }
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import reduce
 from itertools import product
 
+from ferrule.ir.attention import Attention
+from ferrule.backends.cpu.attention import cached_attention
 from ferrule.backends.cpu.contraction import contract, panel_width
 from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.quantized import packed_product
@@ -37,6 +39,8 @@ NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's
 
 
 def legalize(value: Value, target: Target, precision: Precision) -> Value | None:
+    if isinstance(value.op, Attention):
+        return cached_attention(value)
     if isinstance(value.op, QuantizedMatMul):
         return packed_product(target, value.op, value.operands[0], value.operands[1:])
     if not (isinstance(value.op, MatMul | Convolving) and value.dtype.is_float):

@@ -6,17 +6,15 @@ lanes divide the depth among them: each sums its share for a whole tile, and the
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.value import TensorType, Value
 from ferrule.lang import kernel as lang
 from ferrule.lang.indexing import Guards
-from ferrule.lang.math import fma
+from ferrule.lang.math import fma, spread_totals
 
 COLUMNS = 8  # Of a tile. That many floats are the least that memory moves at a time.
 WARPS_WANTED = 1024  # Below this many, tiles are half as high.
@@ -66,17 +64,3 @@ def trace_dots(frame: Frame) -> tuple[Dim, Dim]:
             spots.append(Spot(place_of(y.shape, (row, column)), guards, {group.supplied: total}))
         frame.store(group.stores, spots)
     return dims.product(grid), Dots().work(y)
-
-
-def spread_totals(vectors: list[lang.Value]) -> list[lang.Value]:
-    """The sum over the lanes of each of `vectors`: that of number n ends up in lane n % lanes of result n // lanes.
-
-    Each round halves the vectors, so all of them take about as many exchanges as there are vectors.
-    """
-    k, distance = vectors[0].kernel, 1
-    while distance < k.lanes:
-        odd = (k.lane(DataType.INT32) & distance).differs(0)
-        pairs = zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
-        vectors = [odd.select(b, a) + odd.select(a, b).exchange(distance) for a, b in pairs]
-        distance *= 2
-    return vectors

@@ -11,6 +11,8 @@ from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
+from ferrule.ir.attention import Attention
+from ferrule.ir.cached_attention import attend_one_by_one, cached_operands
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.quantized_product import QuantizedMatMul
@@ -21,6 +23,7 @@ from ferrule.ir.windows import Slide, Slides, padded, unpadded
 # Multiply-adds, and elements, up to which a generated kernel beats a library's: a schedule's, or the decomposition's.
 SMALL_PRODUCT, SMALL_RESULT, TINY_PRODUCT = 2**26, 2**19, 2**20
 WIDE = 512  # Results for each term from which lanes are better spent on columns than on the depth.
+FEW_QUERIES, ATTENDING_WARPS = 128, 1024  # With more queries, products over the whole cache are faster.
 UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
 
 
@@ -28,6 +31,8 @@ def legalize(value: Value, precision: Precision) -> Value | None:
     match value.op:
         case MatMul() if value.dtype.is_float:
             return _matmul(value.operands[0], value.operands[1], dims.bound(value.size))
+        case Attention(scale) if dims.at_most(value.shape[3], FEW_QUERIES) and (operands := cached_operands(value)):
+            return attend_one_by_one(scale, operands, ATTENDING_WARPS)
         case QuantizedMatMul() as op:
             return packed_dots(op, value.operands[0], value.operands[1:])
         case Transpose(order) if order == (1, 0) and value.operands[0].op in (Gemm(True, False), Outers()):

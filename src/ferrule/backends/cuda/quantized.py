@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
-from ferrule.backends.cuda.dots import spread_totals
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.quantized import Decoder
 from ferrule.core import dims
@@ -23,7 +22,7 @@ from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import pad, reshape
 from ferrule.lang import kernel as lang
 from ferrule.lang.indexing import Guards
-from ferrule.lang.math import fma
+from ferrule.lang.math import fma, spread_totals
 
 FEW_ROWS, TILE_ROWS = 32, 4
 WIDEST, WARPS_WANTED = 4, 2048  # Rows of `w` in a warp, which are fewer if that leaves too few warps.
