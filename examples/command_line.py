@@ -17,11 +17,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parser(description: str, *, epochs: int) -> argparse.ArgumentParser:
+def parser(description: str, *, epochs: int | None = None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--device", default="cpu", help="cpu, gpu, gpu:N or any (default: %(default)s)")
-    options.add_argument("--epochs", type=positive, default=epochs, help="passes over the data (default: %(default)s)")
-    options.add_argument("--seed", type=int, default=0, help="decides weights and data order (default: %(default)s)")
+    if epochs:
+        options.add_argument("--epochs", type=positive, default=epochs, help="passes over the data (default: %(default)s)")
+    options.add_argument("--seed", type=int, default=0, help="decides every random number (default: %(default)s)")
     return options
 
 

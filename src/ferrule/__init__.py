@@ -103,6 +103,7 @@ from ferrule.graph.training import TrainingGraph
 from ferrule.graph.updating import OptimizerDeviceData
 from ferrule.optimizers import schedules
 from ferrule.quantization.array import QuantizedArray
+from ferrule.quantization.gguf import load_gguf
 from ferrule.quantization.schemes import AffineQuantization, LUTQuantization, quantize
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, DeviceType, devices
@@ -113,6 +114,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "load_gguf",
     "AffineQuantization",
     "ArgumentError",
     "Array",

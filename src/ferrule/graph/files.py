@@ -14,27 +14,14 @@ from safetensors.numpy import save_file
 
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError, FerruleError, FileAccessError, FileFormatError, MissingFileError, blaming
-from ferrule.core.files import replacing
+from ferrule.core.files import accessing, replacing
+from ferrule.quantization.array import QuantizedArray, from_description
 
 FORMAT_VERSION = 1
 PRIVATE = "ferrule/"
 """Starts the name of every saved array that is not a parameter."""
-Arrays = dict[str, HostArray]
-
-
-@contextmanager
-def accessing(path: object) -> Iterator[Path]:
-    """`path`, for a block whose errors are blamed on it."""
-    if not isinstance(path, str | os.PathLike):
-        raise DataTypeError(f"expected the path of a file, but got a {type(path).__name__}.")
-    with blaming(os.fspath(path)):
-        try:
-            yield Path(path)
-        except FerruleError:
-            raise
-        except OSError as error:
-            kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
-            raise kind(f"{error.strerror or error}.") from error
+Arrays = dict[str, Any]
+"""NumPy arrays and quantized arrays by name."""
 
 
 def _checksum(array: HostArray) -> int:
@@ -44,7 +31,15 @@ def _checksum(array: HostArray) -> int:
     )
 
 
+def _part_name(name: str, part: str) -> str:
+    return f"{PRIVATE}{part}/{name}"
+
+
 def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
+    description, arrays = dict(description), dict(arrays)
+    for name in [name for name, array in arrays.items() if isinstance(array, QuantizedArray)]:
+        description.setdefault("quantized", {})[name], parts = arrays.pop(name)._describe()
+        arrays |= {_part_name(name, part): array for part, array in parts.items()}
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     text = json.dumps({"version": FORMAT_VERSION, **description, "checksums": checksums}, allow_nan=False)
     metadata = {"ferrule": text, "ferrule_checksum": str(zlib.crc32(text.encode()))}
@@ -74,6 +69,7 @@ def read(path: object) -> tuple[dict[str, Any] | None, Arrays]:
 
 
 def _verified(metadata: Mapping[str, str], arrays: Arrays) -> dict[str, Any]:
+    """The description. The parts of each quantized array in `arrays` are put together."""
     if str(zlib.crc32(metadata["ferrule"].encode())) != metadata.get("ferrule_checksum"):
         raise FileFormatError("the file is damaged: its description does not match its checksum.")
     with _interpreting():
@@ -88,6 +84,9 @@ def _verified(metadata: Mapping[str, str], arrays: Arrays) -> dict[str, Any]:
                 raise FileFormatError(
                     f"the file is damaged: the tensor {name!r} is missing or does not match its checksum."
                 )
+        for name, record in description.get("quantized", {}).items():
+            parts = {part: arrays.pop(_part_name(name, part)) for part in record["parts"]}
+            arrays[name] = from_description(record, parts)
     return description
 
 

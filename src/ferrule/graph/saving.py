@@ -87,7 +87,8 @@ def _describe_node(node: Node, arrays: Arrays) -> dict[str, Any]:
         case "parameter":
             if node.name.startswith(PRIVATE) or node.name == "__metadata__":
                 raise ArgumentError(f"a parameter called {node.name!r} cannot be saved: files reserve that name.")
-            arrays[node.name] = node.payload.storage.read()
+            arrays[node.name] = node.payload.read()
+            record |= {"dtype": node.results[0].dtype} if node.payload.quantized else {}
             imported = {key: value for key in IMPORTED if (value := getattr(node.payload, key))}
             return record | {"statistic": node.payload.statistic, "frozen": node.payload.frozen, **imported}
         case "state":
@@ -141,8 +142,8 @@ def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: 
             graph.input(name, TensorDescriptor(decode(record["shape"]), record["dtype"], sequence_lengths=steps))
         case "parameter":
             array = arrays[name]
-            weight = graph._new_weight(name, array.shape, 0, array.dtype.name, record["statistic"])
-            weight.storage.write(array)
+            weight = graph._new_weight(name, array.shape, 0, record.get("dtype") or array.dtype.name, record["statistic"])
+            weight.write(weight.checked(array) if "dtype" in record else array)
             weight.frozen = record["frozen"]
             vars(weight).update({key: decode(record[key]) for key in IMPORTED if key in record})
             graph._adopt_weight(weight)

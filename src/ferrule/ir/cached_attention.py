@@ -55,7 +55,7 @@ class AttendOneByOne(CachedAttention):
 def cached_operands(value: Value) -> list[Value] | None:
     """The operands for a `CachedAttention`, if `value` is an `Attention` that one can compute."""
     op = value.op
-    if not (isinstance(op, Attention) and op.causal and not op.unmasked and not op.dropout):
+    if not (isinstance(op, Attention) and op == Attention(op.scale, causal=True, unmasked=0, dropout=0)):
         return None
     q, k, v, offset, _, *masks = value.operands
     narrow = all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST for x in (k, v))

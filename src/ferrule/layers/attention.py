@@ -1,7 +1,7 @@
 """Attention, and the rotary embedding of positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,12 +114,24 @@ class RotaryEmbedding(Layer):
     """Turns pair i of the features of x, (batch, heads, length, size), by the angle position * base^(-2i / size).
 
     Feature i pairs with i + size / 2; if `interleaved`, 2i pairs with 2i + 1. `positions` has shape (length,) or
-    (batch, length), and by default counts from 0.
+    (batch, length), and by default counts from 0. `stretch`, for models with a lengthened context, has a number for
+    each pair that divides its angle.
     """
 
-    def __init__(self, *, base: float = 10000, interleaved: bool = False, name: str | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        base: float = 10000,
+        interleaved: bool = False,
+        stretch: Iterable[float] | None = None,
+        name: str | None = None,
+    ) -> None:
         super().__init__(name=name)
         self._settings = {"base": number("base", base, above=0), "interleaved": flag("interleaved", interleaved)}
+        if stretch is not None:
+            if not isinstance(stretch, Iterable):
+                raise DataTypeError(f"stretch must have a number for each pair of features, but is {stretch!r}.")
+            self._settings |= {"stretch": tuple(number("stretch", factor, above=0) for factor in stretch)}
 
     def forward(self, x: Tensor, positions: Any = None) -> Tensor:
         if fixed_length(x, -1, "features", FORM, least_rank=2) % 2:
@@ -129,7 +141,7 @@ class RotaryEmbedding(Layer):
 
 
 @operation("rotary_embedding")
-def _rotary_embedding(context: Context, x: Value, positions: Value, *, base: float, interleaved: bool) -> Value:
+def _rotary_embedding(context: Context, x: Value, positions: Value, *, base: float, interleaved: bool, stretch: tuple[float, ...] | None = None) -> Value:
     dtype, (x,) = floats(x)
     length, size = x.shape[-2:]
     assert isinstance(size, int)
@@ -141,7 +153,9 @@ def _rotary_embedding(context: Context, x: Value, positions: Value, *, base: flo
     batch = () if positions.ndim == 1 else (1 if positions.shape[0] == 1 else x.shape[0],)
     positions = assume_shape(positions, (*batch, length), message)
     positions = reshape(positions, (*batch, *[1] * (x.ndim - 2 - len(batch)), length, 1, 1))
-    speeds = (base ** (-np.arange(0, size, 2) / size)).astype(x.dtype.numpy)
+    if stretch is not None and len(stretch) != size // 2:
+        raise ShapeError(f"stretch has {len(stretch)} numbers, but an input {x.shape} has {size // 2} pairs.")
+    speeds = (base ** (-np.arange(0, size, 2) / size) / np.asarray(stretch or 1)).astype(x.dtype.numpy)
     angles = cast(positions, x.dtype) * reshape(constant(speeds), paired(size // 2, 1, interleaved))
     pairs = reshape(x, (*x.shape[:-1], *paired(size // 2, 2, interleaved)))
     return cast(reshape(Rotate(interleaved)(pairs, each.cos(angles), each.sin(angles)), x.shape), dtype)

@@ -10,7 +10,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, MissingFileError
-from ferrule.graph.files import accessing
+from ferrule.core.files import accessing
 from ferrule.onnx.element_types import NARROW, data_type
 from ferrule.onnx.faults import validating
 

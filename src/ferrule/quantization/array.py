@@ -97,14 +97,16 @@ class QuantizedArray:
     def _describe(self) -> tuple[dict[str, Any], dict[str, HostArray]]:
         """What a file records, as JSON and as arrays by name. `from_description` is the inverse."""
         packing = self._packing
+        parts = packing.parts([storage.read() for storage in self._storages]).present()
         record = {
+            "parts": list(parts),
             "shape": self._shape,
             "transposed": self._transposed,
             "bits": packing.bits,
             "group_size": packing.group_size,
             "zero": packing.zero,
         }
-        return record, packing.parts([storage.read() for storage in self._storages]).present()
+        return record, parts
 
 
 def from_description(record: Mapping[str, Any], arrays: Mapping[str, HostArray]) -> QuantizedArray:

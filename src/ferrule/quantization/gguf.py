@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import FileFormatError, listing
-from ferrule.core.extras import extra
+from ferrule.core.extras import require_extra
 from ferrule.core.files import accessing
 from ferrule.ir.quantized import Parts
 from ferrule.quantization.array import QuantizedArray, assemble, pack_codes
@@ -98,9 +98,11 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, A
 
 def _contents(source: os.PathLike[str]) -> tuple[list[_Entry], dict[str, Any], Any]:
     """Where each tensor is, the metadata, and the byte order."""
-    gguf = extra("gguf", "gguf")
+    require_extra("gguf")
+    from gguf import GGUFReader
+
     try:
-        reader = gguf.GGUFReader(source)
+        reader = GGUFReader(source)
         metadata = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
     except (ValueError, LookupError, OverflowError, MemoryError) as error:
         raise FileFormatError(
