@@ -28,8 +28,12 @@ class Chat:
         settings, own_file = json.loads((folder / "tokenizer_config.json").read_bytes()), folder / "chat_template.jinja"
         source = own_file.read_text(encoding="utf-8-sig") if own_file.exists() else settings.get("chat_template")
         if not isinstance(source, str):
-            raise command_line.DataError(f"the model in {folder} has no chat template. Choose one that is made to chat.")
-        marks = {name: x["content"] if isinstance(x, dict) else x for name, x in settings.items() if name.endswith("_token")}
+            raise command_line.DataError(
+                f"the model in {folder} has no chat template. Choose one that is made to chat."
+            )
+        marks = {
+            name: x["content"] if isinstance(x, dict) else x for name, x in settings.items() if name.endswith("_token")
+        }
         self.template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source, marks)
 
     def encode(self, messages: list[dict[str, str]], *, expect_answer: bool = True) -> list[int]:

@@ -21,7 +21,9 @@ def parser(description: str, *, epochs: int | None = None) -> argparse.ArgumentP
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--device", default="cpu", help="cpu, gpu, gpu:N or any (default: %(default)s)")
     if epochs:
-        options.add_argument("--epochs", type=positive, default=epochs, help="passes over the data (default: %(default)s)")
+        options.add_argument(
+            "--epochs", type=positive, default=epochs, help="passes over the data (default: %(default)s)"
+        )
     options.add_argument("--seed", type=int, default=0, help="decides every random number (default: %(default)s)")
     return options
 

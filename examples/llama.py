@@ -58,9 +58,13 @@ class Config:
             case "llama3":  # Pairs that turn often within the original context keep their speed.
                 speeds = base ** -np.arange(0, 1, 2 / self.head_size)
                 turns = rope["original_max_position_embeddings"] * speeds / (2 * np.pi)
-                return 1 / np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+                return 1 / np.interp(
+                    turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
+                )
             case kind:
-                raise DataError(f"the model scales its positions by {kind!r}. This example knows 'linear' and 'llama3'.")
+                raise DataError(
+                    f"the model scales its positions by {kind!r}. This example knows 'linear' and 'llama3'."
+                )
 
 
 class Attention(fr.Layer):
@@ -68,7 +72,9 @@ class Attention(fr.Layer):
         super().__init__()
         self.config, self.context = config, context
         counts = config.heads, config.groups, config.groups
-        self.q_proj, self.k_proj, self.v_proj = (linear(n * config.head_size, bias=config.attention_bias) for n in counts)
+        self.q_proj, self.k_proj, self.v_proj = (
+            linear(n * config.head_size, bias=config.attention_bias) for n in counts
+        )
         self.o_proj = linear(config.width, bias=config.attention_bias)
         self.rotate = layers.RotaryEmbedding(**config.rotation)
 
@@ -196,7 +202,9 @@ class Conversation:
             length = CHUNK if len(tokens) > 4 and start + CHUNK <= self.context else 1
             chunk, tokens = tokens[:length], tokens[length:]
             padded = np.array([chunk + [0] * (length - len(chunk))])  # Later tokens overwrite what the padding leaves.
-            results = self.inference.execute({"tokens": padded, "start": np.array(start), "last": np.array(len(chunk) - 1)})
+            results = self.inference.execute(
+                {"tokens": padded, "start": np.array(start), "last": np.array(len(chunk) - 1)}
+            )
             self.tokens += chunk
         return np.asarray(results["logits"])
 

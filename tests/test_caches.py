@@ -55,7 +55,9 @@ def test_slices_pile_up_in_a_state(dtype, shows_old, device):
 def test_a_slice_that_does_not_fit_changes_nothing(device):
     inference = fr.InferenceGraph(log_graph(), device=device)
     for start, length in [(599, 2), (-1, 2), (2**40, 2)]:
-        with pytest.raises(IndexError, match=f"does not fit in the 600 places of axis 1: its start {start} .from input"):
+        with pytest.raises(
+            IndexError, match=f"does not fit in the 600 places of axis 1: its start {start} .from input"
+        ):
             inference.execute({"x": normal(3, length, 37), "start": start})
     with pytest.raises(fr.ShapeError, match=r"does not fit along axis 1.*length is 601"):
         inference.execute({"x": normal(3, 601, 37), "start": 0})
@@ -96,7 +98,10 @@ def test_attention_over_a_growing_cache(heads, groups, size, width, dtype, mask,
     added = np.where(allowed, normal(2, 1, total, 200) * (mask == "float32"), -np.inf).astype(np.float32)
     causal = torch.full((total, total), -np.inf).triu(1)
     expected = torch.nn.functional.scaled_dot_product_attention(
-        to_torch(q), *(to_torch(x.astype(dtype)) for x in (k, v)), to_torch(added[..., :total]) + causal, enable_gqa=True
+        to_torch(q),
+        *(to_torch(x.astype(dtype)) for x in (k, v)),
+        to_torch(added[..., :total]) + causal,
+        enable_gqa=True,
     )
     with guarded(target):
         inference = fr.InferenceGraph(attention_graph(heads, groups, size, width, 200, dtype, mask), device=target)

@@ -118,7 +118,7 @@ def test_adapters_train_on_a_frozen_quantized_layer(device):
     batch = {"x": activations(20, 96), "y": activations(20, 8)}
     for _ in range(3):
         xs = torch.tensor(batch["x"])
-        expected = (layer("head", (layer("base", xs) + layer("up", layer("down", xs))).tanh()) - torch.tensor(batch["y"]))
+        expected = layer("head", (layer("base", xs) + layer("up", layer("down", xs))).tanh()) - torch.tensor(batch["y"])
         optimizer.zero_grad()
         expected.square().mean().backward()
         optimizer.step()

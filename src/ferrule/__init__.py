@@ -114,7 +114,6 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "load_gguf",
     "AffineQuantization",
     "ArgumentError",
     "Array",
@@ -186,6 +185,7 @@ __all__ = [
     "isnan",
     "lang",
     "layers",
+    "load_gguf",
     "log",
     "log1p",
     "log2",

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
+from ferrule.codegen.attention import trace_one_by_one
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.loops import trace_loops
 from ferrule.codegen.scatter import trace_scatter
-from ferrule.codegen.attention import trace_one_by_one
 from ferrule.codegen.slices import trace_write_slice
-from ferrule.ir.cached_attention import AttendOneByOne
-from ferrule.ir.updating import WriteSlice
 from ferrule.core.dims import Dim
+from ferrule.ir.cached_attention import AttendOneByOne
 from ferrule.ir.indexing import ScatterRows
+from ferrule.ir.updating import WriteSlice
 from ferrule.ir.value import Primitive
 
 Schedules = Mapping[type[Primitive], Callable[[Frame], tuple[Dim, Dim]]]

@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import DataTypeError, FerruleError, FileAccessError, FileFormatError, MissingFileError, blaming
+from ferrule.core.errors import FerruleError, FileAccessError, FileFormatError, blaming
 from ferrule.core.files import accessing, replacing
 from ferrule.quantization.array import QuantizedArray, from_description
 

@@ -142,7 +142,9 @@ def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: 
             graph.input(name, TensorDescriptor(decode(record["shape"]), record["dtype"], sequence_lengths=steps))
         case "parameter":
             array = arrays[name]
-            weight = graph._new_weight(name, array.shape, 0, record.get("dtype") or array.dtype.name, record["statistic"])
+            weight = graph._new_weight(
+                name, array.shape, 0, record.get("dtype") or array.dtype.name, record["statistic"]
+            )
             weight.write(weight.checked(array) if "dtype" in record else array)
             weight.frozen = record["frozen"]
             vars(weight).update({key: decode(record[key]) for key in IMPORTED if key in record})

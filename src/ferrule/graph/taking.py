@@ -7,14 +7,14 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, check_convertible
-from ferrule.ir.checks import CheckRange
-from ferrule.ir.updating import UpdateSlice
 from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, along, apply
 from ferrule.ir import indexing
+from ferrule.ir.checks import CheckRange
 from ferrule.ir.elementwise import aligned, cast
 from ferrule.ir.joining import with_length
+from ferrule.ir.updating import UpdateSlice
 from ferrule.ir.value import Value
 from ferrule.ir.views import assume_shape, broadcast, common_shape, reshape, transpose
 from ferrule.runtime.feeding import host_array

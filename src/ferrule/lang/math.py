@@ -9,8 +9,8 @@ without fused multiply-add, the largest errors in units of the last place are 1.
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-
 from itertools import zip_longest
+
 from ferrule.core.dtypes import DataType, Number
 from ferrule.lang.kernel import Value, Variable
 

@@ -141,7 +141,15 @@ class RotaryEmbedding(Layer):
 
 
 @operation("rotary_embedding")
-def _rotary_embedding(context: Context, x: Value, positions: Value, *, base: float, interleaved: bool, stretch: tuple[float, ...] | None = None) -> Value:
+def _rotary_embedding(
+    context: Context,
+    x: Value,
+    positions: Value,
+    *,
+    base: float,
+    interleaved: bool,
+    stretch: tuple[float, ...] | None = None,
+) -> Value:
     dtype, (x,) = floats(x)
     length, size = x.shape[-2:]
     assert isinstance(size, int)

@@ -133,7 +133,10 @@ class _Schedule:
     def _score(self, first: Dim, count: Dim) -> list[Value]:
         """Store the scores of `count` keys, and return the largest of each query."""
         k, indexer, frame = self.k, self.indexer, self.frame
-        read, peaks = self._reader(KEYS, first, count), [Variable(k.constant(-math.inf, FLOAT).splat()) for _ in self.lanes]
+        read, peaks = (
+            self._reader(KEYS, first, count),
+            [Variable(k.constant(-math.inf, FLOAT).splat()) for _ in self.lanes],
+        )
         last = [frame.operand(POSITION, ()) + indexer.value(self._row(at)[1], INT) for at in self.lanes]
         with indexer.loop(dims.ceildiv(count, self.height), certain=True) as number:
             keys = [dims.minimum(number * self.height + line, count - 1) for line in range(self.height)]

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import reduce
 from itertools import product
 
-from ferrule.ir.attention import Attention
 from ferrule.backends.cpu.attention import cached_attention
 from ferrule.backends.cpu.contraction import contract, panel_width
 from ferrule.backends.cpu.memory import CACHE_LINE
@@ -14,6 +13,7 @@ from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.precision import Precision
+from ferrule.ir.attention import Attention
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap

@@ -10,9 +10,9 @@ from ferrule.backends.cuda.quantized import packed_dots
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
-from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
 from ferrule.ir.attention import Attention
 from ferrule.ir.cached_attention import attend_one_by_one, cached_operands
+from ferrule.ir.convolution import Convolution, Convolving, ImageGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.quantized_product import QuantizedMatMul
