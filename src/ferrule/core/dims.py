@@ -79,11 +79,15 @@ class Symbolic:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
             return self._with_foreign(operator.add, other)
+        if not other:
+            return self
         return _polynomial([*self.terms.items(), *terms_of(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Symbolic):
             return self._with_foreign(operator.mul, other)
+        if isinstance(other, int) and other:
+            return self if other == 1 else Symbolic({atoms: factor * other for atoms, factor in self.terms.items()})
         return _polynomial(
             (tuple(sorted(left + right)), a * b)
             for left, a in self.terms.items()
@@ -235,6 +239,7 @@ def is_open(dim: Dim) -> bool:
     return any(symbol.interval[1] >= OPEN for symbol in symbols_of(dim))
 
 
+@lru_cache(maxsize=8192)
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be shown. False means only that it cannot."""
     slack = b - a

@@ -1,9 +1,10 @@
 """From an IR function to a program, by way of the disk cache."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ferrule.codegen.signatures import signature
 from ferrule.core.settings import Debug, Optimization, Settings
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
@@ -17,7 +18,7 @@ from ferrule.runtime import debug
 from ferrule.runtime.cache import DiskCache, key_of, source_digest
 from ferrule.target.backend import Compiler
 from ferrule.target.encoding import decode, encode
-from ferrule.target.program import Launch, Program, Repeat
+from ferrule.target.program import Buffer, Launch, Program, Repeat
 
 
 def compile_function(
@@ -88,6 +89,7 @@ class _Generator:
     def __init__(self, compiler: Compiler, settings: Settings) -> None:
         self._compiler, self._settings = compiler, settings
         self.sources: dict[str, str] = {}
+        self._made: dict[Hashable, tuple[Launch, list[Buffer]]] = {}
 
     def work(self, groups: Iterable[Group], schedule: Schedule) -> Iterator[Launch | Repeat]:
         for group in groups:
@@ -103,10 +105,18 @@ class _Generator:
             )
 
     def _launch(self, group: Group, memory: Memory) -> Launch:
+        key, buffers = signature(group, memory.buffers)
+        buffers += [memory.workspaces[group]] if group in memory.workspaces else []
+        launch, earlier = self._made.get(key) or self._made.setdefault(key, (self._generate(group, memory), buffers))
+        moved = dict(zip(earlier, buffers, strict=True))
+        values = (group.scheduled, *(store.tensor for store in group.stores))
+        layer = next((value.origin for value in values if value and value.origin), "")
+        return replace(launch, buffers=tuple(moved[x] for x in launch.buffers), label=group.label, layer=layer)
+
+    def _generate(self, group: Group, memory: Memory) -> Launch:
         launch, source = self._compiler.generate(group, memory.buffers, memory.workspaces.get(group))
         if source is not None and launch.routine not in self.sources:
             self.sources[launch.routine] = source
             if self._settings.debug >= Debug.SOURCE:
                 debug.show(f"kernel {launch.routine} for {launch.label}", source)
-        values = (group.scheduled, *(store.tensor for store in group.stores))
-        return replace(launch, layer=next((value.origin for value in values if value and value.origin), ""))
+        return launch
