@@ -242,7 +242,7 @@ def test_refusals(path):
         fr.onnx.save(classifier()[0], None)
     with pytest.raises(fr.ArgumentError, match="nothing to export"):
         fr.onnx.save(fr.Graph(), path)
-    with pytest.raises(fr.MissingFileError, match="absent"):
+    with pytest.raises(FileNotFoundError, match="absent"):
         fr.onnx.save(classifier()[0], path / "absent")
     with pytest.raises(fr.FileAccessError, match="directory"):
         fr.onnx.save(classifier()[0], path.parent)

@@ -3,6 +3,8 @@
 import math
 from functools import reduce
 
+import numpy as np
+
 from ferrule.core.dtypes import DataType
 from ferrule.ir import elementwise as each
 from ferrule.ir.attention import Attention
@@ -17,6 +19,7 @@ from ferrule.onnx.exporting.translation import rule
 from ferrule.onnx.exporting.unbounded import unbounded
 from ferrule.passes.simplify import uniform_number
 
+LOWEST = float(np.finfo(np.float32).min)
 ABSORBING = -1e30  # Adding a score to this leaves it as it is, so to add it is to replace the score.
 
 
@@ -62,7 +65,8 @@ def _combined(masks: list[Value], hidden: float) -> Value:
     bias = where(first, 0.0, hidden) if first.dtype is DataType.BOOL else first
     for mask in others:
         bias = where(mask, bias, hidden) if mask.dtype is DataType.BOOL else bias + mask
-    return bias
+    # To ONNX Runtime the lowest float is -infinity, so a query that has nothing else would give zeros.
+    return where(each.equal(bias, LOWEST), float(np.nextafter(np.float32(LOWEST), 0)), bias)
 
 
 @rule(Rotate)

@@ -16,7 +16,8 @@ from ferrule.ir.views import View
 from ferrule.onnx.exporting.operators import Operator
 
 WIDENING = {
-    *("MatMul", "Gemm", "Conv", "ConvTranspose", "AveragePool", "Softmax", "LogSoftmax", "Attention", "Gelu"),
+    *("MatMul", "Gemm", "Conv", "ConvTranspose", "AveragePool", "Softmax", "LogSoftmax", "Attention"),
+    *("Gelu", "LeakyRelu", "Elu", "Selu", "HardSigmoid", "Softplus", "Clip", "MaxPool", "GlobalAveragePool", "Resize"),
     *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
 }
 
@@ -26,6 +27,8 @@ def in_float16(y: Value) -> Value | None:
     if y.op is each.add:
         product, bias = _operator(y.operands[0]), _before_widening(y.operands[1])
         return product + bias if product and bias else None
+    if y.op in (each.relu, each.sigmoid, each.tanh) and (x := _before_widening(y.operands[0])):
+        return y.op(x)
     return _operator(y)
 
 
@@ -48,6 +51,8 @@ def _operator(y: Value) -> Value | None:
     if not (isinstance(source.op, Operator) and source.op.name in WIDENING):
         return None
     operands = [_before_widening(x) if x.dtype.is_float else x for x in source.operands]
+    if source.op.name == "BatchNormalization" and None in operands[3:]:  # Its statistics have a type of their own.
+        operands[3:] = source.operands[3:]
     if None in operands:
         return None
     return _viewed(replace(source.op, results=(replace(source.type, dtype=DataType.FLOAT16),))(*operands), views)

@@ -55,7 +55,7 @@ def interface_of(graph: Graph) -> Interface:
     states = [(name, lowering.values[x]) for name, x in graph._states.items() if x in lowering.values]
     inputs = [(name, lowering.inputs[name]) for name in graph.inputs if name in lowering.inputs] + states
     outputs += [(name + NEXT, lowering.updates[x]) for name, x in states if x in lowering.updates]
-    weights = dict(item for weight in lowering.weights.values() for item in _initializers(weight, lowering))
+    weights = dict(item for x, weight in lowering.weights.items() for item in _initializers(x, weight, lowering))
     names = _distinct([*inputs, *((op.name, x) for x, op in weights.items()), *outputs])
 
     new = {x: op() for x, op in weights.items()}
@@ -69,15 +69,14 @@ def interface_of(graph: Graph) -> Interface:
     return Interface(translate(function, new.get), {n: x.type for n, x in inputs}, [n for n, _ in outputs], names)
 
 
-def _initializers(weight: Weight, lowering: Lowering) -> Iterator[tuple[Value, Initializer]]:
-    """The state that holds `weight`, or each part of it if it is quantized, with its initializer."""
-    storages = {weight.name: weight.storage}
-    if packed := weight.quantized:
-        parts = packed._packing.parts(packed._storages).present()
-        storages = {weight.name if part == "codes" else f"{weight.name}.{part}": x for part, x in parts.items()}
-    for name, storage in storages.items():
-        state = lowering.state(storage)
-        yield state, Initializer(name, state.type, storage.read, weight.trainable)
+def _initializers(value: Value, weight: Weight, lowering: Lowering) -> Iterator[tuple[Value, Initializer]]:
+    """The `value` of `weight`, or that of each of its parts if it is quantized, with its initializer."""
+    if not (packed := weight.quantized):
+        yield value, Initializer(weight.name, value.type, weight.storage.read, weight.trainable)
+        return
+    for part, storage in packed._packing.parts(packed._storages).present().items():
+        name, state = weight.name if part == "codes" else f"{weight.name}.{part}", lowering.state(storage)
+        yield state, Initializer(name, state.type, storage.read)
 
 
 def _distinct(named: list[tuple[str, Value]]) -> set[str]:

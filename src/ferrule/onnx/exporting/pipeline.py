@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+from ferrule.core.errors import UnsupportedError, blaming
 from ferrule.ir.elementwise import Cast, Elementwise
 from ferrule.ir.function import Function
 from ferrule.ir.scan import Body, Scan
+from ferrule.ir.user import UserKernel
 from ferrule.ir.value import Value
 from ferrule.ir.views import Broadcast, Reshape, Transpose
 from ferrule.onnx.exporting import attention, indexing, normalization, reductions, resampling, views  # noqa: F401
@@ -41,3 +43,9 @@ def _scan(op: Scan, y: Value, *operands: Value) -> Value:
         "scan_output_directions": (backward,) * (len(results) - op.carries),
     }
     return Loop("Scan", tuple(results), tuple(attributes.items()), op.carries + op.sequences)(*operands)
+
+
+@rule(UserKernel)
+def _user_kernel(op: UserKernel, y: Value, *operands: Value) -> Value:
+    with blaming(y.origin):
+        raise UnsupportedError("ONNX cannot hold a custom kernel. To export the graph, write it with tensor functions.")

@@ -7,7 +7,7 @@ they were written, so it can take several primitives as one operator; what is th
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ferrule.core.errors import CompilerError, UnsupportedError
+from ferrule.core.errors import CompilerError
 from ferrule.ir.composite import Composite
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Constant, Input, Literal
@@ -48,9 +48,7 @@ def by_rule(y: Value) -> Value | None:
         return result
     if isinstance(y.op, Composite):
         return y.op.decompose(*y.operands)
-    error = UnsupportedError(f"ONNX has no operator for {type(y.op).__name__}.")
-    error.culprit = y.origin
-    raise error
+    raise CompilerError(f"{y.op} has no rule for export")
 
 
 def translate(function: Function, step: Callable[[Value], Value | None]) -> Function:

@@ -7,7 +7,7 @@ from ferrule.ir import elementwise as each
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.indexing import take
 from ferrule.ir.joining import Concatenate, with_length
-from ferrule.ir.layout import Keep, Recompute
+from ferrule.ir.layout import Keep, Recompute, Transient
 from ferrule.ir.leaves import Iota, Size, literal, size_of
 from ferrule.ir.resampling import Repeat
 from ferrule.ir.value import Primitive, Value
@@ -30,7 +30,7 @@ from ferrule.passes.simplify import uniform_number
 FIRST, LAST = map(int, limits(DataType.INT64))  # Bounds that Slice clamps to the ends of any axis.
 
 
-@rule(Identity, Keep, Recompute)
+@rule(Identity, Keep, Recompute, Transient)
 def _note(op: Primitive, y: Value, x: Value) -> Value:
     return x
 
