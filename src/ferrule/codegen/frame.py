@@ -55,9 +55,10 @@ class Frame:
         tensors = [*group.sources, *(store.tensor for store in group.stores)]
         largest = max(dims.bound(dims.product(group.shape)), *(buffers[x].nbytes // x.dtype.itemsize for x in tensors))
         narrow = grid.narrow_indices and largest < LARGEST_NARROW
-        self.kernel = lang.Kernel(grid.lanes, DataType.INT32 if narrow else DataType.INT64)
+        lanes, index_type = grid.lanes, DataType.INT32 if narrow else DataType.INT64
         if group.scheduled and isinstance(group.scheduled.op, UserKernel):
-            self.kernel = lang.Kernel(LANES, DataType.INT64)  # It means the same on every device.
+            lanes, index_type = LANES, DataType.INT64  # It means the same on every device.
+        self.kernel = lang.Kernel(lanes, index_type, converts_halves=grid.converts_halves)
         self.indexer = Indexer(self.kernel)
 
         # A state that is updated in place is read and written through one pointer.

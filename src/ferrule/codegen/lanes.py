@@ -7,12 +7,14 @@ from dataclasses import replace
 from ferrule.codegen.axes import Axis
 from ferrule.core import dims
 from ferrule.core.dims import Compound, Dim, Symbol
+from ferrule.core.dtypes import working_type
 from ferrule.ir.elements import Element, Lookup, Position, Read, walk
 from ferrule.ir.groups import Group
 from ferrule.target.backend import Grid
 
 FAR = 512  # Elements between lanes from which each needs a page, and all compete for the same set of the cache.
 MOST_PHASES = 4
+ALTERNATE_COST = 3  # Reading every other element takes two adjacent loads and a shuffle.
 
 
 class LaneChoice:
@@ -29,16 +31,17 @@ class LaneChoice:
         return min([*candidates, *self._phased()], key=self._cost, default=None)
 
     def turnable(self, axis: Axis) -> tuple[Axis, list[Read]] | None:
-        """Reads that are scattered along `axis` but adjacent along another, which is given with them.
+        """Reads that are scattered along `axis` but adjacent or alternate along another, which is given with them.
 
         Reading them in tiles and transposing those in registers is faster than reading them lane by lane.
         """
         looks_up = any(isinstance(part, Lookup) for part in self._parts)
         if self._reduced or looks_up or axis.step != 1 or not self._grid.turns_tiles:
             return None
-        scattered = [x for x in self._reads if x.dtype.itemsize == 4 and self._stride(x.offset, axis) not in (0, 1)]
+        words = [x for x in self._reads if working_type(x.dtype).itemsize == 4]
+        scattered = [x for x in words if self._stride(x.offset, axis) not in (0, 1, 2)]
         options = [
-            (other, [read for read in scattered if self._stride(read.offset, other) == 1])
+            (other, [read for read in scattered if self._stride(read.offset, other) in (1, 2)])
             for other in self._kept
             if other.symbol != axis.symbol and dims.bound(other.count) >= self._grid.lanes
         ]
@@ -68,17 +71,21 @@ class LaneChoice:
         position = (Symbol("$vector").dim * lanes + lane.dim) * axis.step + dims.counter("$phase", axis.step)
         return dims.coefficient(dims.substitute(offset, {axis.symbol: position}), lane)
 
-    def _access_cost(self, offset: Dim, axis: Axis) -> float:
+    def _access_cost(self, offset: Dim, axis: Axis, *, reads: bool = False) -> float:
         stride = self._stride(offset, axis)
         if stride in (0, 1):
             return 0
+        if stride == 2 and reads:
+            return ALTERNATE_COST
         return self._grid.strided_cost * (2 if stride is None or dims.bound(stride * stride) >= FAR**2 else 1)
 
     def _cost(self, axis: Axis) -> float:
         """About the instructions for each element."""
         group, lanes = self._group, self._grid.lanes
         _, turned = self.turnable(axis) or (None, [])
-        cost = group.cost + sum(lanes / 2 if x in turned else self._access_cost(x.offset, axis) for x in self._reads)
+        cost = group.cost + sum(
+            lanes / 2 if x in turned else self._access_cost(x.offset, axis, reads=True) for x in self._reads
+        )
         terms = max(dims.bound(dims.product(group.shape[number] for number in group.reduced)), 1)
         across_lanes = 2 * math.log2(lanes) * lanes * (axis in self._reduced)
         for store in group.stores:

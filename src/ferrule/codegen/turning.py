@@ -6,7 +6,7 @@ from ferrule.codegen.axes import Axis, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.core.dtypes import DataType
+from ferrule.core.dtypes import DataType, working_type
 from ferrule.ir.elements import Read
 from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Value
@@ -16,7 +16,7 @@ def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Seq
     """Transpose the `turned` reads into scratch, and then run the group with its lanes `across`."""
     k, indexer = frame.kernel, frame.indexer
     height, pitch = (dims.ceildiv(axis.count, k.lanes) * k.lanes for axis in (down, across))
-    tiles = {read: k.scratch(read.dtype, dims.bound(height * pitch)) for read in turned}
+    tiles = {read: k.scratch(working_type(read.dtype), dims.bound(height * pitch)) for read in turned}
     columns = steps_of(across, corner)
 
     def fill(run: Sequence[tuple[Dim, Guards]]) -> None:

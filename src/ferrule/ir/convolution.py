@@ -5,10 +5,10 @@ An image is (batch, channels, *extents), a result is (batch, filters, *counts), 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ferrule.core.dims import Shape
-from ferrule.ir.composite import Composite
+from ferrule.ir.products import Product
 from ferrule.ir.reductions import total
 from ferrule.ir.value import Requirement, TensorType, Value
 from ferrule.ir.views import reshape
@@ -16,7 +16,7 @@ from ferrule.ir.windows import Slides, counts, extents, fold, sizes, tap_axes, w
 
 
 @dataclass(frozen=True)
-class Convolving(Composite):
+class Convolving(Product):
     """The settings of all three. Their decompositions multiply and sum over one set of axes:
 
     (batch, groups, filters / groups, channels / groups, *counts, *sizes)
@@ -53,13 +53,13 @@ class Convolving(Composite):
 class Convolution(Convolving):
     """y[n, f, o] = sum over c and t of x[n, c, tap t of window o] * w[f, c, t]."""
 
-    def infer(self, x: TensorType, w: TensorType) -> TensorType:
-        return replace(x, shape=(x.shape[0], w.shape[0], *counts(self.slides)))
+    def result_shape(self, x: Shape, w: Shape) -> Shape:
+        return (x[0], w[0], *counts(self.slides))
 
-    def decompose(self, x: Value, w: Value) -> Value:
+    def multiply(self, x: Value, w: Value) -> Value:
         terms = self._image_terms(x) * self._weight_terms(w)
         summed = total(terms, (3, *tap_axes(terms, self.slides)), window=True)
-        return reshape(summed, self.infer(x.type, w.type).shape)
+        return reshape(summed, self.result_shape(x.shape, w.shape))
 
     def gradient(self, dy: Value, y: Value, x: Value, w: Value) -> tuple[Value | None, ...]:
         settings = self.slides, self.groups
@@ -70,12 +70,12 @@ class Convolution(Convolving):
 class ImageGradient(Convolving):
     """The gradient of a convolution's image, from that of its result: a transposed convolution."""
 
-    def infer(self, dy: TensorType, w: TensorType) -> TensorType:
-        return replace(dy, shape=(dy.shape[0], w.shape[1] * self.groups, *extents(self.slides)))
+    def result_shape(self, dy: Shape, w: Shape) -> Shape:
+        return (dy[0], w[1] * self.groups, *extents(self.slides))
 
-    def decompose(self, dy: Value, w: Value) -> Value:
+    def multiply(self, dy: Value, w: Value) -> Value:
         taps = total(self._result_terms(dy) * self._weight_terms(w), [2])
-        return reshape(fold(taps, self.slides), self.infer(dy.type, w.type).shape)
+        return reshape(fold(taps, self.slides), self.result_shape(dy.shape, w.shape))
 
     def gradient(self, ddx: Value, dx: Value, dy: Value, w: Value) -> tuple[Value | None, ...]:
         settings = self.slides, self.groups
@@ -86,12 +86,12 @@ class ImageGradient(Convolving):
 class WeightGradient(Convolving):
     """The gradient of a convolution's weights, from its image and the gradient of its result."""
 
-    def infer(self, x: TensorType, dy: TensorType) -> TensorType:
-        return replace(x, shape=(dy.shape[1], x.shape[1] // self.groups, *sizes(self.slides)))
+    def result_shape(self, x: Shape, dy: Shape) -> Shape:
+        return (dy[1], x[1] // self.groups, *sizes(self.slides))
 
-    def decompose(self, x: Value, dy: Value) -> Value:
+    def multiply(self, x: Value, dy: Value) -> Value:
         summed = total(self._image_terms(x) * self._result_terms(dy), (0, *range(4, 4 + len(self.slides))))
-        return reshape(summed, self.infer(x.type, dy.type).shape)
+        return reshape(summed, self.result_shape(x.shape, dy.shape))
 
     def gradient(self, ddw: Value, dw: Value, x: Value, dy: Value) -> tuple[Value | None, ...]:
         settings = self.slides, self.groups

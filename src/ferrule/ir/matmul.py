@@ -5,26 +5,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ferrule.core import dims
+from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType, HostArray, promote, working_type
 from ferrule.core.errors import DataTypeError, ShapeError
 from ferrule.ir.composite import Composite
 from ferrule.ir.elementwise import cast
+from ferrule.ir.products import Product
 from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import assume_shape, broadcast, common_shape, move_axis, reshape, squeeze
 
 
 @dataclass(frozen=True)
-class MatMul(Composite):
+class MatMul(Product):
     """(..., m, k) times (..., k, n), with the same leading axes on both sides."""
 
-    def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        return replace(a, shape=(*a.shape[:-1], b.shape[-1]))
+    def result_shape(self, a: Shape, b: Shape) -> Shape:
+        return (*a[:-1], b[-1])
 
     def reference(self, a: HostArray, b: HostArray) -> HostArray:
         return np.asarray(a @ b)
 
-    def decompose(self, a: Value, b: Value) -> Value:
+    def multiply(self, a: Value, b: Value) -> Value:
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
         return squeeze(total(terms, [a.ndim - 1]), [a.ndim - 1])
 

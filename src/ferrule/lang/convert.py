@@ -1,6 +1,6 @@
 """Conversions between data types, with the same result on every device.
 
-A 16-bit float is a uint16 in memory and a float32 in registers. Its conversions are integer code,
+A 16-bit float is a uint16 in memory and a float32 in registers. On a CPU its conversions are integer code,
 because LLVM turns the built-in ones into calls that do not link on every CPU.
 """
 
@@ -21,24 +21,28 @@ def memory_type(dtype: DataType) -> DataType:
 
 def from_memory(stored: Value, dtype: DataType) -> Value:
     """A loaded element of `dtype` in its working type."""
-    match dtype:
-        case DataType.BOOL:
-            return stored.differs(0)
-        case DataType.BFLOAT16:
-            return (stored.cast(BITS) << 16).bitcast(FLOAT)
-        case DataType.FLOAT16:
-            return _widen_float16(stored.cast(BITS))
-    return stored
+    if working_type(dtype) is dtype:
+        return stored.differs(0) if dtype is DataType.BOOL else stored
+    k = stored.kernel
+    if dtype is DataType.BFLOAT16:
+        x = (stored.cast(BITS) << 16).bitcast(FLOAT)
+    elif k.converts_halves:
+        x = k.pure("widen", (stored,), FLOAT, stored.vector)
+    else:
+        x = _widen_float16(stored.cast(BITS))
+    k.halves[x, dtype] = stored
+    return x
 
 
 def to_memory(x: Value, dtype: DataType) -> Value:
     """A value in the working type of `dtype`, ready to store. Floats round to nearest, ties to even."""
-    match dtype:
-        case DataType.BFLOAT16:
-            bits = x.bitcast(BITS)
-            x = is_nan(x).select(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-        case DataType.FLOAT16:
-            x = _narrow_float16(x)
+    k = x.kernel
+    if working_type(dtype) is not dtype:
+        if (x, dtype) in k.halves:
+            return k.halves[x, dtype]
+        if k.converts_halves:
+            return k.pure("narrow", (x,), memory_type(dtype), x.vector, dtype)
+        x = _narrow_bfloat16(x) if dtype is DataType.BFLOAT16 else _narrow_float16(x)
     return x.cast(memory_type(dtype))
 
 
@@ -63,6 +67,11 @@ def _widen_float16(half: Value) -> Value:
     subnormal = (magnitude.bitcast(DataType.INT32).cast(FLOAT) * 2.0**-24).bitcast(BITS)
     bits = (magnitude < 0x0400).select(subnormal, (magnitude < 0x7C00).select(normal, normal + REBIAS))
     return (bits | ((half & 0x8000) << 16)).bitcast(FLOAT)
+
+
+def _narrow_bfloat16(x: Value) -> Value:
+    bits = x.bitcast(BITS)
+    return is_nan(x).select(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 
 
 def _narrow_float16(x: Value) -> Value:

@@ -1,5 +1,7 @@
 """Reducing a function to what a back end can run."""
 
+from functools import partial
+
 from ferrule.ir.composite import Composite
 from ferrule.ir.function import Function
 from ferrule.ir.layout import Place
@@ -8,6 +10,7 @@ from ferrule.ir.scan import Scan
 from ferrule.ir.user import UserKernel, in_memory
 from ferrule.ir.value import Value
 from ferrule.ir.views import full
+from ferrule.passes.precision import narrow_operands
 from ferrule.passes.rewrite import rewrite
 from ferrule.passes.simplify import uniform_number
 from ferrule.passes.slices import writing_slices
@@ -22,7 +25,9 @@ def legalize(function: Function, compiler: Compiler) -> Function:
         is_empty = any(operand.size == 0 for operand in value.operands)
         return None if is_empty else compiler.legalize(value, function.precision)
 
-    return rewrite(function, [drop_empty, offer, writing_slices(function), decompose, place_operands, untangling()])
+    narrow = partial(narrow_operands, precision=function.precision)
+    rules = [drop_empty, narrow, offer, writing_slices(function), decompose, place_operands, untangling()]
+    return rewrite(function, rules)
 
 
 def decompose(value: Value) -> Value | None:

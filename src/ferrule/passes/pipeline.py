@@ -22,6 +22,7 @@ from ferrule.passes.order import order, wishes
 from ferrule.passes.pausing import save_arguments
 from ferrule.passes.placement import mark_results, place
 from ferrule.passes.quantized import keep_packed
+from ferrule.passes.precision import narrow_activations
 from ferrule.passes.simplify import simplify
 from ferrule.passes.specialize import Bucket, specialize
 from ferrule.passes.split import split_reductions
@@ -57,6 +58,7 @@ def run_passes(
         ("status", compute_status),  # Before `simplify`, which drops the checks that this reads.
         ("quantized", keep_packed),  # While products are still whole, and in float32.
         ("simplify", simplify),
+        ("precision", narrow_activations),  # Before `legalize`, so that it sees composites whole.
         ("legalize", partial(legalize, compiler=compiler)),
         ("simplify", simplify),  # Decompositions bring new chances.
         ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.

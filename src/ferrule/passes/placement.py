@@ -91,9 +91,19 @@ def _request(value: Value, layout: Layout, placement: Placement) -> Value:
         and candidate.offset(at, base.shape) == layout.offset(index, value.shape)
     ):
         placement.layouts[base] = candidate
+        if isinstance(value.op, Place) and (state := _converted_state(base)):
+            placement.layouts.setdefault(state, candidate)
         return base
     placement.layouts[value] = layout
     return value
+
+
+def _converted_state(value: Value) -> Value | None:
+    """The state of which `value` is a converted copy, axis for axis. A weight is best laid out as its rounded copy
+    is, because that is how its gradient comes out."""
+    while isinstance(value.op, Inline) and value.op.cost and [x.ndim for x in value.operands] == [value.ndim]:
+        (value,) = value.operands
+    return value if isinstance(value.op, State) else None
 
 
 def _pulled_back(layout: Layout, index: Shape, at: Shape) -> Layout:

@@ -1,11 +1,13 @@
 """The one primitive that the CPU's matrix products and convolutions become, and the sizes of its tiles."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from ferrule.backends.cpu.pairs import PAIR
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
+from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
@@ -24,7 +26,7 @@ class Contraction(Scheduled):
 
     The result is (parts, batch, rows, column). With `chunk`, each part sums that much of the first depth
     axis; otherwise there is one part. The operands may be any views in which b's columns are adjacent, so
-    with windows for `a` this is a direct convolution.
+    with windows for `a` this is a direct convolution. They hold floats, or `Pairs` of bfloat16.
     """
 
     batch_axes: int
@@ -36,10 +38,14 @@ class Contraction(Scheduled):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         outer = self.batch_axes + self.row_axes
         parts = dims.ceildiv(a.shape[outer], self.chunk) if self.chunk else 1
-        return replace(a, shape=(parts, *a.shape[:outer], b.shape[-1]))
+        return TensorType((parts, *a.shape[:outer], b.shape[-1]), sum_type(a.dtype))
 
     def work(self, y: Value) -> Dim:
         return y.operands[0].size * y.shape[-1]
+
+
+def sum_type(operands: DataType) -> DataType:
+    return DataType.FLOAT32 if operands is PAIR else operands
 
 
 def panel_width(target: Target, columns: Dim) -> int:

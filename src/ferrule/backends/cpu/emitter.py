@@ -255,6 +255,11 @@ class _Printer:
                 return self.assemble(value, picks)
             case "add_byte_products" | "byte_products":
                 return self.byte_dot(value)
+            case "dot_pairs":
+                halves = f"<{2 * self.lanes} x bfloat>"
+                factors = [(halves, self.let(f"bitcast {self.typed(x)} to {halves}")) for x in operands[1:]]
+                function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * self.lanes}"
+                return self.call(kind, function, [(kind, self.name(operands[0])), *factors])
             case "select":
                 return self.let(f"select {', '.join(map(self.typed, operands))}")
             case "bitcast":
@@ -322,10 +327,20 @@ class _Printer:
             stride = stride and self.let(f"select {self.typed(mask)}, i64 {stride}, i64 0")
         if not stride:
             return self.let(f"load {kind}, ptr {pointer}, align {align}")
+        if spacing[0].op == "constant" and spacing[0].detail == 2 and align <= 4:
+            return self.load_alternate(value, pointer)
         element = _element_type(value.dtype)
         return self.assemble(
             value, (self.let(f"load {element}, ptr {at}") for at in self.spaced(value, pointer, stride))
         )
+
+    def load_alternate(self, value: Value, pointer: str) -> str:
+        """Every other element, by two adjacent loads. They overlap by one, so as to end at the last that is wanted."""
+        kind, lanes = self.type_of(value), self.lanes
+        later = self.let(f"getelementptr {_element_type(value.dtype)}, ptr {pointer}, i64 {lanes - 1}")
+        first, second = (self.let(f"load {kind}, ptr {at}, align {value.dtype.itemsize}") for at in (pointer, later))
+        order = self.sequence(DataType.INT32, (2 * lane + (2 * lane >= lanes) for lane in range(lanes)))
+        return self.let(f"shufflevector {kind} {first}, {kind} {second}, <{lanes} x i32> {order}")
 
     def store(self, value: Value) -> str:
         address, stored, *spacing, mask = value.operands

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ferrule.backends.cpu.contraction import Contraction, choose_tiling
+from ferrule.backends.cpu.pairs import PAIR, dot_pairs
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.axes import Axis, merge_axes, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot, place_of
@@ -42,6 +43,7 @@ class _Schedule:
         assert result is not None and isinstance(result.op, Contraction)
         self.result, self.op, self.unroll = result, result.op, target.unroll
         self.a, self.b = frame.group.operands
+        self.multiply_add = dot_pairs if self.a.dtype is PAIR else fma
         a_shape, first_row = result.operands[0].shape, self.op.batch_axes
         self.row_shape = a_shape[first_row : first_row + self.op.row_axes]
         self.depth_shape = a_shape[first_row + self.op.row_axes :]
@@ -178,7 +180,7 @@ class _Schedule:
                 for pointer, line in zip(a_rows, accumulators, strict=True):
                     scalar = indexer.load(pointer, along)
                     for accumulator, vector in zip(line, vectors, strict=True):
-                        accumulator.value = fma(scalar, vector, accumulator.value)
+                        accumulator.value = self.multiply_add(scalar, vector, accumulator.value)
 
         def innermost(spots: Sequence[Spot]) -> None:
             (spot,), axis = spots, self.within[-1]

@@ -6,17 +6,20 @@ from functools import reduce
 from itertools import product
 
 from ferrule.backends.cpu.attention import cached_attention
-from ferrule.backends.cpu.contraction import contract, panel_width
+from ferrule.backends.cpu.contraction import contract, panel_width, sum_type
 from ferrule.backends.cpu.memory import CACHE_LINE
+from ferrule.backends.cpu.pairs import paired_operands
 from ferrule.backends.cpu.quantized import packed_product
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir.attention import Attention
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap
+from ferrule.ir.products import Product, widened
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
 from ferrule.ir.views import (
@@ -43,20 +46,23 @@ def legalize(value: Value, target: Target, precision: Precision) -> Value | None
         return cached_attention(value)
     if isinstance(value.op, QuantizedMatMul):
         return packed_product(target, value.op, value.operands[0], value.operands[1:])
-    if not (isinstance(value.op, MatMul | Convolving) and value.dtype.is_float):
+    op = value.op
+    if not (isinstance(op, Product) and value.dtype.is_float) or op.rounds:
         return None
-    first, second = value.operands
-    match value.op:
+    if isinstance(op, Convolving) and op.is_depthwise(value):
+        return None
+    first, second = map(widened, value.operands)
+    if isinstance(op, ImageGradient) and op.groups == 1 and 2 * dims.bound(value.shape[1]) <= target.lanes:
+        return _narrow_image_gradient(first, second, op.slides)
+    if target.multiplies_pairs and value.operands[0].dtype is DataType.BFLOAT16:
+        first, second = paired_operands(op, *value.operands)
+    match op:
         case MatMul():
             return _matmul(target, first, second)
-        case Convolving() if value.op.is_depthwise(value):
-            return None
         case Convolution(slides, groups):
             return _convolution(target, first, second, slides, groups)
         case WeightGradient(slides, groups):
             return _weight_gradient(target, first, second, slides, groups)
-        case ImageGradient(slides, 1) if 2 * dims.bound(value.shape[1]) <= target.lanes:
-            return _narrow_image_gradient(first, second, slides)
         case ImageGradient(slides, groups):
             return _image_gradient(target, first, second, slides, groups)
     return None
@@ -133,11 +139,11 @@ def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups:
     shape = (dy.shape[0], w.shape[1] * groups, *(slide.extent for slide in slides))
     weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 1, 2))
     by_axis = list(map(_phases, slides))
+    dx = full(shape, 0, sum_type(dy.dtype))
     if not all(by_axis):
-        return full(shape, 0, dy.dtype)
+        return dx
     common = tuple(_enclosing([reverse for _, _, reverse in phases]) for phases in by_axis)
     source = _channels_last(padded(dy, common), groups)
-    dx = full(shape, 0, dy.dtype)
     for phases in product(*by_axis):
         starts, taps, reverse = zip(*phases, strict=True)
         skipped = (whole.before - own.before for whole, own in zip(common, reverse, strict=True))

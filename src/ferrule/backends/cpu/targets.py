@@ -27,6 +27,8 @@ class Target:
     """Terms of a product that are summed at a time, so that two panels of them fit in the first-level cache."""
     cache_bytes: int
     """The smallest second-level cache that such a core has."""
+    multiplies_pairs: bool = False
+    """Whether one instruction adds two bfloat16 products to each float32 lane."""
 
     @property
     def byte_dot(self) -> str:
@@ -41,21 +43,12 @@ BYTE_DOTS = {  # By lanes, the better first: a feature, and its instruction.
 }
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_WIDEST = Target("avx512", "x86_64", _AVX512, "skylake-avx512", 16, 4, 6, 4, 128, 2**20)
 TARGETS = {
     target.name: target
     for target in (  # The best first.
-        Target(
-            "avx512",
-            "x86_64",
-            _AVX512,
-            "skylake-avx512",
-            16,
-            4,
-            6,
-            4,
-            128,
-            2**20,
-        ),
+        replace(_WIDEST, name="avx512bf16", features=(*_AVX512, "avx512vnni", "avx512bf16"), multiplies_pairs=True),
+        _WIDEST,
         Target("avx2", "x86_64", _AVX2, "znver3", 8, 2, 6, 4, 160, 2**19),
         Target("x86-64", "x86_64", (), "nehalem", 4, 2, 5, 1, 256, 2**18),
         Target("neon", "aarch64", (), "generic", 4, 4, 6, 1, 256, 2**19),

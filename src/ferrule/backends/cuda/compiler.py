@@ -33,6 +33,7 @@ class CudaCompiler:
         turns_tiles=False,
         narrow_indices=True,
         spare_bytes=96 * MEBIBYTE,
+        converts_halves=True,
     )
 
     def __init__(self, architecture: str) -> None:

@@ -1,4 +1,4 @@
-"""Convolutions by cuDNN, in true float32."""
+"""Convolutions by cuDNN. It sums in float32, and never rounds float32 to TF32 unless it is told to."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from ferrule.core.errors import DeviceError
 
 MOST_PLANS = 512
 ROLES = ("image", "weights", "result")
+TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 
 
 class Cudnn:
@@ -37,15 +38,16 @@ class Cudnn:
     def _build(self, sizes: tuple[int, ...], workspace_bytes: int, settings: str) -> tuple[Any, list[Any]]:
         cudnn, geometry = self._cudnn, json.loads(settings)
         gives, groups, kernel = (geometry.pop(name) for name in ("gives", "groups", "kernel"))
+        operands, result, tf32 = (geometry.pop(name) for name in ("operands", "result", "tf32"))
         batch, channels, filters, *lengths = sizes
         shapes = {
             "image": [batch, channels, *lengths[: len(kernel)]],
             "weights": [filters, channels // groups, *kernel],
             "result": [batch, filters, *lengths[len(kernel) :]],
         }
-        single = cudnn.data_type.FLOAT
+        given, single, wanted = (getattr(cudnn.data_type, TYPES[name]) for name in (operands, "float32", result))
         graph = cudnn.pygraph(
-            io_data_type=single, intermediate_data_type=single, compute_data_type=single, handle=self._handle
+            io_data_type=given, intermediate_data_type=single, compute_data_type=single, handle=self._handle
         )
         first, second = (graph.tensor(dim=shapes[x], stride=_channels_last(shapes[x])) for x in ROLES if x != gives)
         if gives == "result":
@@ -54,18 +56,21 @@ class Cudnn:
             y = graph.conv_wgrad(image=first, loss=second, **geometry)
         else:
             y = graph.conv_dgrad(loss=second, filter=first, **geometry)
-        y.set_output(True).set_dim(shapes[gives]).set_stride(_channels_last(shapes[gives])).set_data_type(single)
+        y.set_output(True).set_dim(shapes[gives]).set_stride(_channels_last(shapes[gives])).set_data_type(wanted)
+        notes = cudnn.numerical_note
+        refused = [notes.REDUCED_PRECISION_REDUCTION]
+        if operands == "float32" and not tf32:
+            refused += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
         try:
             graph.validate()
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            # On tensor cores, float32 would be rounded to TF32.
-            graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE, cudnn.numerical_note.DOWN_CONVERT_INPUTS])
+            graph.deselect_numeric_notes(refused)
             graph.deselect_workspace_greater_than(workspace_bytes)
             graph.check_support()
             graph.build_plans()
         except cudnn.cudnnGraphNotSupportedError as error:
-            raise DeviceError(f"cuDNN has no float32 convolution for the shapes {shapes}: {error}") from error
+            raise DeviceError(f"cuDNN has no {operands} convolution for the shapes {shapes}: {error}") from error
         return graph, [first, second, y]
 
 

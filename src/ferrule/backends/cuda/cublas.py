@@ -1,4 +1,4 @@
-"""Matrix products by cuBLASLt, in the operands' own precision: float32 is never rounded to TF32."""
+"""Matrix products by cuBLASLt. It rounds float32 to TF32 only when told to, and a sum only once it is complete."""
 
 import ctypes
 import math
@@ -13,10 +13,12 @@ from ferrule.backends.cuda.context import Context, load_library
 from ferrule.core.errors import DeviceError
 from ferrule.target.program import ALIGNMENT
 
-TYPES = {"float32": (0, 68, c_float), "float64": (1, 70, c_double)}  # Codes of the data and of the arithmetic.
+TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
+SINGLE, DOUBLE, TF32 = 68, 70, 77  # Codes of the arithmetic.
 TRANSPOSE_A, TRANSPOSE_B = 3, 4
 BATCH_COUNT, BATCH_STRIDE = 5, 6
 WORKSPACE_BYTES, ALIGNMENTS = 1, (5, 6, 7, 8)
+REDUCTIONS, IN_COMPUTE_TYPE = 3, 2  # How the parts of a split sum may be added up.
 MOST_PRODUCTS = 1024
 # For a small product the library's first guess can take twice the time of its best, so its guesses are timed.
 LARGEST_TIMED, GUESSES, REPEATS = 2**31, 12, 8
@@ -85,25 +87,30 @@ class _Product:
         workspace_bytes: int,
         alignment: int,
         *,
-        dtype: str,
+        operands: str,
+        result: str,
+        tf32: bool,
         transpose_a: bool,
         transpose_b: bool,
     ) -> None:
-        data, arithmetic, scalar = TYPES[dtype]
+        is_double = operands == "float64"
+        arithmetic = DOUBLE if is_double else TF32 if tf32 else SINGLE
+        sums, scalar = ("float64", c_double) if is_double else ("float32", c_float)
         self.one, self.zero = scalar(1), scalar(0)
 
-        def layout(height: int, width: int) -> c_void_p:
+        def layout(dtype: str, height: int, width: int) -> c_void_p:
             batches = {BATCH_COUNT: c_int(batch), BATCH_STRIDE: c_int64(height * width)}
             return cublas.create(
-                self, "MatrixLayout", (data, c_uint64(width), c_uint64(height), c_int64(width)), batches
+                self, "MatrixLayout", (TYPES[dtype], c_uint64(width), c_uint64(height), c_int64(width)), batches
             )
 
         turns = {TRANSPOSE_A: c_int(transpose_b), TRANSPOSE_B: c_int(transpose_a)}
-        self.operation = cublas.create(self, "MatmulDesc", (arithmetic, data), turns)
-        self.a = layout(depth, rows) if transpose_a else layout(rows, depth)
-        self.b = layout(columns, depth) if transpose_b else layout(depth, columns)
-        self.result = layout(rows, columns)
+        self.operation = cublas.create(self, "MatmulDesc", (arithmetic, TYPES[sums]), turns)
+        self.a = layout(operands, depth, rows) if transpose_a else layout(operands, rows, depth)
+        self.b = layout(operands, columns, depth) if transpose_b else layout(operands, depth, columns)
+        self.result = layout(result, rows, columns)
         limits = {WORKSPACE_BYTES: c_uint64(workspace_bytes)} | dict.fromkeys(ALIGNMENTS, c_uint32(alignment))
+        limits |= {} if result == sums else {REDUCTIONS: c_uint32(IN_COMPUTE_TYPE)}
         preference = cublas.create(self, "MatmulPreference", (), limits)
         wanted = GUESSES if batch * rows * columns * depth <= LARGEST_TIMED else 1
         choices, found = (_Heuristic * wanted)(), c_int()
@@ -111,4 +118,6 @@ class _Product:
         cublas.call("MatmulAlgoGetHeuristic", cublas.handle, *problem, preference, wanted, choices, byref(found))
         self.choices: list[_Heuristic] = choices[: found.value]
         if not found.value:
-            raise DeviceError(f"cuBLASLt cannot multiply {batch} matrices of {rows}x{depth} by {depth}x{columns}.")
+            raise DeviceError(
+                f"cuBLASLt cannot multiply {batch} {operands} matrices of {rows}x{depth} by {depth}x{columns}."
+            )

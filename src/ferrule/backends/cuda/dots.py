@@ -5,11 +5,12 @@ lanes divide the depth among them: each sums its share for a whole tile, and the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.dtypes import working_type
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.value import TensorType, Value
 from ferrule.lang import kernel as lang
@@ -27,7 +28,7 @@ class Dots(Scheduled):
     takes_epilogue = True
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        return replace(a, shape=(a.shape[0], b.shape[0]))
+        return TensorType((a.shape[0], b.shape[0]), working_type(a.dtype))
 
     def work(self, y: Value) -> Dim:
         return y.size * y.operands[0].shape[1]

@@ -135,6 +135,12 @@ class _Printer:
                 return "__syncwarp();"
             case "prefetch":
                 return f'asm volatile("prefetch.L2 [%0];" :: "l"({operands[0]}));'
+            case "narrow":
+                name, half = self.fresh(value), "bf16" if value.detail is DataType.BFLOAT16 else "f16"
+                return f'{kind} {name}; asm("cvt.rn.{half}.f32 %0, %1;" : "=h"({name}) : "f"({operands[0]}));'
+            case "widen":
+                name = self.fresh(value)
+                return f'{kind} {name}; asm("cvt.f32.f16 %0, %1;" : "=f"({name}) : "h"({operands[0]}));'
             case "pointer":
                 return f"auto {self.fresh(value)} = pointer{value.detail};"
             case "scratch":

@@ -1,10 +1,11 @@
 """The primitives that are calls of NVIDIA's libraries. Their operands and results are dense and row-major."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.windows import Slides, counts, extents, sizes
@@ -24,6 +25,18 @@ class LibraryCall(Scheduled):
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    """The type of a product's result, and whether the library may round float32 operands to TF32. Sums are always
+    in the operands' working type."""
+
+    result: DataType
+    tf32: bool
+
+    def settings(self, y: Value) -> dict[str, Any]:
+        return {"operands": y.operands[0].dtype, "result": self.result, "tf32": self.tf32}
+
+
 def _bytes_touched(y: Value) -> int:
     return sum(dims.bound(x.size) * x.dtype.itemsize for x in (y, *y.operands))
 
@@ -34,12 +47,13 @@ class Gemm(LibraryCall):
 
     transpose_a: bool
     transpose_b: bool
+    arithmetic: Arithmetic
 
     routine = "cublaslt"
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         rows, columns = a.shape[-1 if self.transpose_a else -2], b.shape[-2 if self.transpose_b else -1]
-        return replace(a, shape=(*a.shape[:-2], rows, columns))
+        return TensorType((*a.shape[:-2], rows, columns), self.arithmetic.result)
 
     def _depth(self, y: Value) -> Dim:
         return y.operands[0].shape[-2 if self.transpose_a else -1]
@@ -48,7 +62,7 @@ class Gemm(LibraryCall):
         return y.size * self._depth(y)
 
     def arguments(self, y: Value) -> tuple[dict[str, Any], tuple[Dim, ...]]:
-        settings = {"dtype": y.dtype, "transpose_a": self.transpose_a, "transpose_b": self.transpose_b}
+        settings = self.arithmetic.settings(y) | {"transpose_a": self.transpose_a, "transpose_b": self.transpose_b}
         return settings, (dims.product(y.shape[:-2]), *y.shape[-2:], self._depth(y))
 
     def workspace_bytes(self, y: Value) -> int:
@@ -65,6 +79,7 @@ class Conv(LibraryCall):
     gives: str
     slides: Slides
     groups: int
+    arithmetic: Arithmetic
 
     routine = "cudnn"
 
@@ -81,14 +96,14 @@ class Conv(LibraryCall):
             "weights": (filters, *sizes(self.slides), channels // self.groups),
             "result": (batch, *counts(self.slides), filters),
         }
-        return replace(first, shape=shapes[self.gives])
+        return TensorType(shapes[self.gives], self.arithmetic.result)
 
     def work(self, y: Value) -> Dim:
         channels = self._channels(*(x.type for x in y.operands))
         return dims.product((*channels, *counts(self.slides), *sizes(self.slides))) // self.groups
 
     def arguments(self, y: Value) -> tuple[dict[str, Any], tuple[Dim, ...]]:
-        settings = {
+        settings = self.arithmetic.settings(y) | {
             "gives": self.gives,
             "groups": self.groups,
             "kernel": sizes(self.slides),

@@ -5,11 +5,12 @@ writes whole lines of the weight.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.dtypes import working_type
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.value import TensorType, Value
 from ferrule.lang import kernel as lang
@@ -26,7 +27,7 @@ class Outers(Scheduled):
     takes_epilogue = True
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        return replace(a, shape=(a.shape[1], b.shape[1]))
+        return TensorType((a.shape[1], b.shape[1]), working_type(a.dtype))
 
     def work(self, y: Value) -> Dim:
         return y.size * y.operands[0].shape[0]

@@ -1,0 +1,116 @@
+"""Mixed precision: products take narrow operands, and the activations between them are kept in 16 bits.
+
+These rules change rounding. What they round depends on the function alone, never on the device or on fusion.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from ferrule.core import dims
+from ferrule.core.dtypes import DataType
+from ferrule.core.precision import Precision
+from ferrule.ir import elementwise as each
+from ferrule.ir.composite import Composite
+from ferrule.ir.elements import Inline
+from ferrule.ir.elementwise import Cast, cast
+from ferrule.ir.function import Function
+from ferrule.ir.leaves import State
+from ferrule.ir.normalization import LogSoftmax, Softmax
+from ferrule.ir.products import Product, RoundToTf32, converted, source_of, unconverted
+from ferrule.ir.reductions import Reduce
+from ferrule.ir.value import Value, originating
+from ferrule.ir.views import Broadcast
+
+WIDE = DataType.FLOAT32
+NARROW_TYPES = {Precision.BFLOAT16: DataType.BFLOAT16, Precision.FLOAT16: DataType.FLOAT16}
+
+
+def narrow_operands(value: Value, precision: Precision) -> Value | None:
+    """Give a float32 product the operands that `precision` asks for. Two that have only been widened from one
+    16-bit type go back to that at any precision, which is exact.
+
+    `legalize` applies this rule, because decompositions bring further products.
+    """
+    if not _is_wide_product(value):
+        return None
+    first, second = map(_widened_from, value.operands)
+    if first and first is second:
+        return value.op(*map(unconverted, value.operands))
+    if precision in NARROW_TYPES:
+        return value.op(*(_narrowed(x, NARROW_TYPES[precision]) for x in value.operands))
+    if precision is Precision.TF32 and any(source_of(x).op != RoundToTf32() for x in value.operands):
+        return value.op(*(converted(x, RoundToTf32()) for x in value.operands))
+    return None
+
+
+def narrow_activations(function: Function) -> Function:
+    """Round the result of each product with a parameter. Round what is computed from such results alone too, if a
+    product will, so that all its readers share the one narrow copy.
+
+    A product of two activations stays float32: a weight's gradient, or attention's scores. So does whatever has a
+    float32 term of its own size, such as a residual stream that starts at an embedding, or an optimizer's slot.
+    """
+    dtype = NARROW_TYPES.get(function.precision)
+    if dtype is None:
+        return function
+    products = list(filter(_is_wide_product, function.values))
+    results = {y for y in products if any(_is_parameter(x, function) for x in y.operands)}
+    factors = {source_of(x, whole=True) for y in products for x in y.operands}
+    shared = (factors & _computed_from(results, function)) - _compared(function)
+
+    new: dict[Value, Value] = {}
+    for value in function.values:
+        operands = [new[operand] for operand in value.operands]
+        with originating(value.origin):
+            if value in results and isinstance(value.op, Product):
+                narrow = Value(replace(value.op, rounds=True), tuple(_narrowed(x, dtype) for x in operands))
+                new[value] = cast(narrow, WIDE)
+            else:
+                y = Value(value.op, tuple(operands))
+                new[value] = cast(_narrowed(y, dtype), WIDE) if value in shared else y
+    return function.with_results(new.__getitem__)
+
+
+def _is_wide_product(value: Value) -> bool:
+    return isinstance(value.op, Product) and value.operands[0].dtype is WIDE
+
+
+def _widened_from(x: Value) -> DataType | None:
+    """The 16-bit float type of which the float32 `x` is a widened view, if any."""
+    source = source_of(x)
+    is_widened = source.op == Cast(WIDE) and source.operands[0].dtype in NARROW_TYPES.values()
+    return source.operands[0].dtype if is_widened else None
+
+
+def _narrowed(x: Value, dtype: DataType) -> Value:
+    return unconverted(x) if _widened_from(x) is dtype else converted(x, partial(cast, dtype=dtype))
+
+
+def _is_parameter(x: Value, function: Function) -> bool:
+    source = source_of(unconverted(x) if _widened_from(x) else x)
+    return isinstance(source.op, State) and source.op.index in function.parameters
+
+
+def _computed_from(results: set[Value], function: Function) -> set[Value]:
+    """The values that have nothing but `results` and smaller tensors behind them, and are no statistic or softmax."""
+    found = set(results)
+    for value in function.values:
+        passes_on = isinstance(value.op, Inline | Composite) and not isinstance(
+            value.op, Product | Reduce | Softmax | LogSoftmax
+        )
+        if passes_on and value.dtype is WIDE and not found.isdisjoint(value.operands):
+            size = min(dims.bound(x.size) for x in value.operands if x in found)
+            large = (x for x in value.operands if dims.bound(x.size) >= size and not isinstance(x.op, Broadcast))
+            if all(x in found for x in large if x.dtype.is_float):
+                found.add(value)
+    return found
+
+
+def _compared(function: Function) -> set[Value]:
+    """The values whose exact bits matter. The gradient of a maximum finds the operand that equals its result."""
+    found: set[Value] = set()
+    for value in reversed(function.values):
+        moves = isinstance(value.op, Inline) and value.op.cost == 0
+        if value.op in (each.equal, each.not_equal) or (moves and value in found):
+            found.update(value.operands)
+    return found
