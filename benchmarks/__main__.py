@@ -30,22 +30,31 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for both sides (default: %(default)s)")
     parser.add_argument("--compile", action="store_true", help="on a GPU, also try torch.compile under the CUDA graph")
+    parser.add_argument(
+        "--precision",
+        choices=steps.TOLERANCES,
+        default="float32",
+        help="for the training workloads, with PyTorch under autocast (default: %(default)s)",
+    )
     options = parser.parse_args()
 
     device = fr.Device(options.device)
-    machine = Machine(str(device), options.threads)
+    machine = Machine(str(device), options.threads, options.precision)
     known = [*WORKLOADS, *([] if machine.is_gpu else CPU_TABLES)]
-    names = options.names or known
+    is_mixed = machine.precision != "float32"
+    names = options.names or (list(WORKLOADS) if is_mixed else known)
     known = list(dict.fromkeys([*known, *([] if machine.is_gpu else MODELS)]))
     if not 1 <= machine.threads <= usable_cores():
         parser.error(f"--threads must be from 1 to {usable_cores()}, the cores that this process may use")
     if options.compile and (not machine.is_gpu or names[0] == "layers"):
         parser.error("--compile is for the training workloads on a GPU")
+    if is_mixed and not set(names) <= set(WORKLOADS):
+        parser.error(f"--precision is for the training workloads, which are {', '.join(WORKLOADS)}")
     if names[0] != "layers" and (unknown := [name for name in names if name not in known]):
         parser.error(f"there is no benchmark {unknown[0]!r} for {device}. Choose from {', '.join(known)}, or layers")
 
     threads = "" if machine.is_gpu else f", threads: {machine.threads}"
-    print(f"{device.name}{threads}, float32. Ferrule {fr.__version__}, PyTorch {version('torch')}.")
+    print(f"{device.name}{threads}, {machine.precision}. Ferrule {fr.__version__}, PyTorch {version('torch')}.")
     if names[0] == "layers":
         from benchmarks import layers  # It imports PyTorch, which takes seconds.
 

@@ -8,7 +8,7 @@ import numpy as np
 import ferrule as fr
 from benchmarks import ferrule_networks
 from benchmarks.timing import Contender, Machine
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import LEARNING_RATE, LOSS_SCALE, Workload
 
 
 def on_device(arrays: Mapping[str, np.ndarray], machine: Machine) -> Mapping[str, Any]:
@@ -27,7 +27,9 @@ class Training(Contender):
         logits = network(graph.input("x", ("batch", *workload.shape)))
         loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("y", ("batch",), "int64"))
         optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
-        self._training = fr.TrainingGraph(graph, loss, optimizer, device=machine.device, threads=machine.threads)
+        self._training = fr.TrainingGraph(graph, loss, optimizer, device=machine.device, threads=machine.threads, precision=machine.precision)
+        if machine.precision == "float16":
+            self._training.loss_scale = LOSS_SCALE
         self._inputs = on_device(workload.data(), machine)
 
     def weights(self) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ CPU_PACE = Pace(rounds=7, block=0.4, pause=0.1)
 GPU_PACE = Pace(rounds=5, block=0.05, pause=0.01)
 CHECKED_STEPS = 3
 TOLERANCE = 1e-3
+TOLERANCES = {"float32": TOLERANCE, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 3e-2}
 
 
 def contenders(sides: Sides, workload: Workload, machine: Machine, compiled: bool) -> tuple[Remote, dict[str, Remote]]:
@@ -33,15 +34,15 @@ def contenders(sides: Sides, workload: Workload, machine: Machine, compiled: boo
     else:
         layout = workload.memory_format
         setups = {name: worker.make("Training", *arguments, layout) for name, worker in sides.theirs.items()}
-    check_losses(ours, setups)
+    check_losses(ours, setups, machine.precision)
     return ours, setups
 
 
-def check_losses(ours: Remote, setups: Mapping[str, Remote]) -> None:
+def check_losses(ours: Remote, setups: Mapping[str, Remote], precision: str = "float32") -> None:
     losses = ours.call("losses", CHECKED_STEPS)
     for name, contender in setups.items():
         expected = contender.call("losses", CHECKED_STEPS)
-        if not np.allclose(losses, expected, rtol=TOLERANCE, atol=TOLERANCE):
+        if not np.allclose(losses, expected, rtol=TOLERANCES[precision], atol=TOLERANCES[precision]):
             raise DisagreementError(f"Ferrule's losses are {losses}, but PyTorch's ({name}) are {expected}.")
 
 
@@ -51,7 +52,7 @@ def print_table(workloads: Mapping[str, Workload], machine: Machine, pace: Pace,
         report.heading("Training step", *report.COMPARISON, "PyTorch's best")
     else:
         peak = measure_peak(machine.threads)
-        print(f"\nMeasured peak: {peak / 1e9:.0f} GFLOP/s.")
+        print(f"\nMeasured float32 peak: {peak / 1e9:.0f} GFLOP/s.")
         report.heading("Training step", *report.COMPARISON, "PyTorch's best", "GFLOP", "Ferrule's share of the peak")
     with start_sides(machine, "benchmarks.ferrule_side", "benchmarks.torch_side") as sides:
         for name, workload in workloads.items():
@@ -62,4 +63,5 @@ def print_table(workloads: Mapping[str, Workload], machine: Machine, pace: Pace,
                 cells += [f"{operations / 1e9:.3g}", f"{operations / comparison.ours / peak:.0%}"]
             report.row(*cells)
             sides.clear()
-    print(f"\nFrom the same weights, the losses of the first {CHECKED_STEPS} steps agree within {TOLERANCE:g}.")
+    tolerance = TOLERANCES[machine.precision]
+    print(f"\nFrom the same weights, the losses of the first {CHECKED_STEPS} steps agree within {tolerance:g}.")

@@ -10,10 +10,11 @@ from benchmarks.workers import Remote
 
 @dataclass(frozen=True)
 class Machine:
-    """Where both sides run."""
+    """Where both sides run, and at which precision."""
 
     device: str
     threads: int
+    precision: str = "float32"
 
     @property
     def is_gpu(self) -> bool:

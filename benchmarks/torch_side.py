@@ -1,4 +1,4 @@
-"""PyTorch's contenders, set up to be as fast as it can be in float32."""
+"""PyTorch's contenders, set up to be as fast as it can be at the machine's precision."""
 
 from collections.abc import Mapping
 
@@ -7,9 +7,10 @@ import torch
 
 from benchmarks import torch_networks
 from benchmarks.timing import Contender, Machine
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import LEARNING_RATE, LOSS_SCALE, Workload
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def configure(machine: Machine) -> torch.device:
@@ -19,7 +20,7 @@ def configure(machine: Machine) -> torch.device:
     device = torch.device(machine.device.replace("gpu", "cuda"))
     if machine.is_gpu:
         torch.cuda.set_device(device.index or 0)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = machine.precision == "tf32"
         torch.backends.cudnn.benchmark = True
     return device
 
@@ -66,7 +67,15 @@ class Training(Contender):
             load(self._network, weights)
         x, y = (torch.from_numpy(array).to(device) for array in workload.data().values())
         x = x.contiguous(memory_format=layout)
-        self._loss = lambda: torch.nn.functional.cross_entropy(self._network(x), y)
+        narrow = AUTOCAST.get(machine.precision)
+
+        def loss() -> torch.Tensor:
+            # A CUDA graph cannot capture autocast's cache, and each weight is cast once in any case.
+            with torch.autocast(device.type, narrow, enabled=narrow is not None, cache_enabled=False):
+                return torch.nn.functional.cross_entropy(self._network(x), y)
+
+        self._loss = loss
+        self._scaler = torch.amp.GradScaler(device.type, LOSS_SCALE) if narrow is torch.float16 else None
         settings = workload.optimizer_settings
         if machine.is_gpu and workload.optimizer != "SGD":  # SGD has no step count to keep on the device.
             settings |= {"capturable": True}
@@ -76,8 +85,13 @@ class Training(Contender):
     def step(self) -> torch.Tensor:
         self._optimizer.zero_grad()
         loss = self._loss()
-        loss.backward()
-        self._optimizer.step()
+        if self._scaler:
+            self._scaler.scale(loss).backward()
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+        else:
+            loss.backward()
+            self._optimizer.step()
         return loss.detach()
 
     def losses(self, steps: int) -> list[float]:

@@ -35,6 +35,7 @@ class Workload:
 
 
 LEARNING_RATE = 1e-3
+LOSS_SCALE = 2.0**10  # For float16. Low enough that neither side skips a step.
 
 WORKLOADS = {
     "mlp": Workload("mlp", {"widths": (512, 512)}, 128, (784,)),

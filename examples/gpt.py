@@ -62,6 +62,7 @@ def main() -> None:
     parser = command_line.parser(__doc__, epochs=3)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's language reference)")
     parser.add_argument("--depth", type=command_line.positive, default=3, help="blocks (default: %(default)s)")
+    parser.add_argument("--precision", help="bfloat16, float16 or tf32 (default: float32)")
     options = parser.parse_args()
 
     letters, tokens = np.unique(list(read_text(options.text)), return_inverse=True)
@@ -78,11 +79,11 @@ def main() -> None:
     steps = options.epochs * math.ceil(len(data["next"]) / BATCH_SIZE)
     rate = fr.schedules.cosine(4e-3, steps, warmup=steps // 20)
     optimizer = fr.optimizers.AdamW(rate, clipping=fr.optimizers.ByGlobalNorm(1))
-    training = fr.TrainingGraph(graph, loss, optimizer, device=options.device)
+    training = fr.TrainingGraph(graph, loss, optimizer, device=options.device, precision=options.precision)
     history = training.fit(data, epochs=options.epochs, batch_size=BATCH_SIZE, validation=passages(held_out))
     print(f"Loss on unseen text: {history['val_loss'][-1]:.2f} (guessing gives {math.log(len(letters)):.2f})\n")
 
-    inference = fr.InferenceGraph(graph, device=options.device)
+    inference = fr.InferenceGraph(graph, device=options.device, precision=options.precision)
     written = held_out[:CONTEXT].tolist()
     for _ in range(400):
         written.append(int(inference.execute({"tokens": np.array([written[-CONTEXT:]])})["draw"]))

@@ -42,6 +42,11 @@ def test_workloads_agree_with_pytorch(capsys):
     assert float(table[0][5]) == pytest.approx(operations / 1e9, rel=0.01)
 
 
+def test_mixed_precision_agrees_with_autocast(capsys):
+    steps.print_table({"tiny": WORKLOADS["tiny"]}, replace(MACHINE, precision="float16"), ONE_STEP)
+    assert [row[0] for row in rows(capsys.readouterr().out)] == ["`tiny`"]
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_layer_agrees_with_pytorch(case, monkeypatch):
     monkeypatch.setattr("benchmarks.torch_side.configure", lambda machine: "cpu")  # It would change this process.

@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 import re
 import struct
+from dataclasses import replace
 
 import pytest
 from harness import Case, Named, all_cases, lowered, normal
@@ -12,6 +13,7 @@ from ferrule.backends.cpu import jit
 from ferrule.backends.cpu.backend import CpuCompiler
 from ferrule.backends.cpu.pool import driver_source
 from ferrule.backends.cpu.targets import TARGETS
+from ferrule.core.precision import Precision
 from ferrule.core.settings import Settings
 from ferrule.layers import Convolution, FullyConnected
 from ferrule.runtime.compiling import compile_function
@@ -70,10 +72,14 @@ PRODUCTS = [
 @every_target
 @pytest.mark.parametrize("case", PRODUCTS, ids=str)
 def test_the_inner_loop_of_a_product_leaves_the_stack_alone(case, name, empty_cache):
-    compiler = Recording(TARGETS[name])
-    compile_function(*lowered(case), compiler, Settings.read())
+    compiler, (function, buckets) = Recording(TARGETS[name]), lowered(case)
+    multiply_add = "vfmadd|mulps|fmla"
+    if compiler.target.multiplies_pairs:
+        function, multiply_add = replace(function, precision=Precision.BFLOAT16), "vdpbf16ps"
+    compile_function(function, buckets, compiler, Settings.read())
     assert len(compiler.products) == 3  # The result and its two gradients.
     for source in compiler.products:
         loops = innermost_loops(jit.assembly(source, compiler.target))
-        hottest = max(loops, key=lambda loop: len(re.findall("vfmadd|mulps|fmla", loop)))
+        hottest = max(loops, key=lambda loop: len(re.findall(multiply_add, loop)))
+        assert re.search(multiply_add, hottest)
         assert not re.findall(r".*(?:%rsp|\bsp\b).*", hottest)

@@ -1,8 +1,12 @@
 """What can be checked of the CUDA back end without a GPU: that its kernels compile, and what waits for what."""
 
-import pytest
-from harness import all_cases, lowered
+from dataclasses import replace
 
+import pytest
+from harness import Case, all_cases, lowered, normal
+
+import ferrule as fr
+from ferrule.core.precision import Precision
 from ferrule.core.settings import Settings
 from ferrule.runtime.compiling import compile_function
 from ferrule.target.program import Buffer, Slot, Space
@@ -31,6 +35,38 @@ def test_every_case_compiles(case):
 def test_other_architectures_compile(architecture):
     for case in CASES[:: max(len(CASES) // 4, 1)]:
         assert_compiles(case, architecture)
+
+
+def library_calls(function, buckets):
+    """The types of the operands and the result of each call of a library, whether it allows TF32, and the program."""
+    program = compile_function(function, buckets, CudaCompiler("sm_80"), Settings.read())
+    calls = [launch.settings for launch in program.launches if launch.settings]
+    return sorted((call["operands"], call["result"], call["tf32"]) for call in calls), program
+
+
+LARGE = [
+    Case("linear", fr.layers.FullyConnected(1024), None, [normal(256, 512)]),
+    Case("convolution", fr.layers.Convolution(32, 3), None, [normal(4, 16, 9, 9)]),
+]
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize("case", LARGE, ids=str)
+def test_libraries_get_the_precision_and_give_a_float32_weight_gradient(case, precision):
+    function, buckets = lowered(case)
+    calls, _ = library_calls(replace(function, precision=Precision(precision)), buckets)
+    stored, tf32 = ("float32", True) if precision == "tf32" else (precision, False)
+    assert calls == [(stored, stored, tf32), (stored, stored, tf32), (stored, "float32", tf32)]
+
+
+@pytest.mark.parametrize(("dtype", "precision", "copies"), [("bfloat16", None, 0), ("float32", "bfloat16", 1)])
+def test_inference_reads_weights_in_16_bits_and_prepares_no_more(dtype, precision, copies):
+    graph = fr.Graph(dtype=dtype)
+    graph.output("y", fr.layers.FullyConnected(1024)(graph.input("x", (256, 512), dtype)))
+    function = fr.InferenceGraph(graph, device="cpu", precision=precision)._main().executable.function
+    calls, program = library_calls(function, {})
+    assert [operands for operands, _, _ in calls] == ["bfloat16"]
+    assert program.prepared_bytes // (2 * 1024 * 512) == copies
 
 
 def test_a_command_waits_for_just_those_that_it_conflicts_with():

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 from importlib import import_module
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -147,6 +148,29 @@ def test_gpt_writes_like_the_given_text(run, tmp_path):
 def test_gpt_names_a_bad_text(run, tmp_path, content, message):
     write(tmp_path, {"text": content})
     assert message in refusal(run("gpt", "--text", "text"))
+
+
+def test_gpt_reaches_the_same_loss_at_each_precision(device, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    gpt = import_module("gpt")
+    letters, tokens = np.unique(list(gpt.read_text(None)[:50000]), return_inverse=True)
+
+    def last_loss(precision):
+        graph = fr.Graph(seed=0)
+        logits = gpt.network(len(letters), 32, 1)(graph.input("tokens", (16, gpt.CONTEXT), "int64"))
+        loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("next", (16, gpt.CONTEXT), "int64"))
+        training = fr.TrainingGraph(graph, loss, fr.optimizers.AdamW(4e-3), device=device, precision=precision)
+        data = {name: x[: 48 * 16] for name, x in gpt.passages(tokens).items()}
+        return training.fit(data, epochs=3, batch_size=16, progress=False)["loss"][-1]
+
+    exact = last_loss(None)
+    assert exact < 2.3
+    for precision in ("bfloat16", "float16", "tf32"):
+        assert 0 < abs(last_loss(precision) - exact) < 0.01, precision
+
+
+def test_gpt_names_an_unknown_precision(run):
+    assert "'half' is not a Precision" in refusal(run("gpt", "--depth", 1, "--precision", "half"))
 
 
 def test_lstm_learns_the_order_of_marks(run):
