@@ -27,7 +27,9 @@ class Training(Contender):
         logits = network(graph.input("x", ("batch", *workload.shape)))
         loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("y", ("batch",), "int64"))
         optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
-        self._training = fr.TrainingGraph(graph, loss, optimizer, device=machine.device, threads=machine.threads, precision=machine.precision)
+        self._training = fr.TrainingGraph(
+            graph, loss, optimizer, device=machine.device, threads=machine.threads, precision=machine.precision
+        )
         if machine.precision == "float16":
             self._training.loss_scale = LOSS_SCALE
         self._inputs = on_device(workload.data(), machine)

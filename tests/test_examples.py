@@ -7,7 +7,6 @@ import struct
 import subprocess
 import sys
 from importlib import import_module
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 

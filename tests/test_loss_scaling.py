@@ -79,6 +79,19 @@ def test_a_step_that_overflows_changes_only_the_scale(weight, device):
     assert weights_of(interrupted) == weights_of(plain) != before
 
 
+def test_a_step_in_parts_is_scaled_and_skipped_as_a_whole_one_is(device):
+    whole, parts = regression(device), regression(device)
+    for weight in (1e-7, 1e4, 1):
+        whole.execute(batch(weight))
+        parts.accumulate(batch(weight))
+        parts.execute_forward(batch(weight))
+        parts.execute_gradient()
+        parts.update()
+    assert (parts.step_count, parts.loss_scale) == (whole.step_count, whole.loss_scale) == (2, 2**15)
+    for name, expected in whole.graph.state_dict().items():
+        np.testing.assert_allclose(parts.graph.state_dict()[name], expected, atol=1e-6)
+
+
 def test_the_scale_stays_where_it_can_recover(device, monkeypatch):
     monkeypatch.setattr(scaling, "PATIENCE", 1)
     training = regression(device)

@@ -64,6 +64,7 @@ def _private_storages(training: TrainingGraph) -> dict[str, Storage]:
     storages |= {f"state/{name}": training._own_state(state._node) for name, state in graph._states.items()}
     storages |= {f"slot/{slot}/{name}": storage for (name, slot), storage in updater.slots.items()}
     storages |= {f"input/{name}": weight.storage for name, weight in training._trained_inputs().items()}
+    storages |= updater.scaling.storages if updater.scaling else {}
     return {PRIVATE + name: storage for name, storage in storages.items()}
 
 
@@ -183,6 +184,8 @@ def _staged(
     values = {}
     for name, storage in storages.items():
         with blaming(name):
+            if name not in arrays and name.startswith(f"{PRIVATE}loss_scale/"):
+                continue  # The saved run had another precision.
             if name not in arrays and not name.startswith(f"{PRIVATE}slot/"):
                 raise UnknownNameError("the file does not have it.")
             # A parameter that never trained in the saved run has no slots there.

@@ -16,7 +16,7 @@ from ferrule.ir.leaves import literal
 from ferrule.ir.reductions import total
 from ferrule.ir.value import Value, originating
 from ferrule.ir.views import reshape
-from ferrule.runtime.storage import Storage
+from ferrule.runtime.storage import Storage, zeros
 
 FIRST_SCALE = 2.0**16
 PATIENCE = 2000  # Steps without an overflow after which the scale doubles.
@@ -29,7 +29,7 @@ class LossScale:
 
     def __init__(self, graph: Graph) -> None:
         self.scale = Storage((), DataType.FLOAT32, lambda: np.array(FIRST_SCALE, np.float32), graph._guard)
-        self._streak = Storage((), DataType.INT32, lambda: np.zeros((), np.int32), graph._guard)
+        self._streak = zeros((), DataType.INT32, graph._guard)
 
     @property
     def storages(self) -> dict[str, Storage]:

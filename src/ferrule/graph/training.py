@@ -82,7 +82,7 @@ class TrainingGraph(Runner):
             raise ArgumentError("parameters= is empty, so nothing would train.")
         self._chosen = None if self._globs is None else set(graph.parameters.select(*self._globs))
         self._stopped: list[Tensor] = []
-        self._updater = Updater(optimizer, graph)
+        self._updater = Updater(optimizer, graph, self.precision)
         self._accumulator = Accumulator(graph._guard)
         self._waiting: Forward | None = None
         self._last_seeds: Seeds | None = None
@@ -112,6 +112,17 @@ class TrainingGraph(Runner):
     @step_count.setter
     def step_count(self, count: int) -> None:
         self._updater.set_count(count)
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor on gradients in the next backward pass. It is 1, and fixed, unless the precision is float16."""
+        return float(self._updater.scaling.scale.read()) if self._updater.scaling else 1.0
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        if not self._updater.scaling:
+            raise ArgumentError(f"only precision='float16' scales the loss, but the precision is '{self.precision}'.")
+        self._updater.scaling.set(scale)
 
     @property
     def trained_inputs(self) -> dict[str, HostArray]:
@@ -236,7 +247,7 @@ class TrainingGraph(Runner):
         if optimizer is None:
             raise DataTypeError("expected an optimizer, such as fr.optimizers.Adam(), but got None.")
         with self._changing():
-            self._updater = Updater(optimizer, self._graph)
+            self._updater = Updater(optimizer, self._graph, self.precision)
 
     def optimizer_data(self, parameter: Parameter | str) -> dict[str, HostArray]:
         """A copy of what the optimizer keeps for a parameter, by the name of the slot."""
@@ -500,7 +511,7 @@ class TrainingGraph(Runner):
         for name, gradient in gradients:
             result = draft.outputs[name]
             seeds[result] = seeds[result] + gradient if result in seeds else gradient
-        return differentiate(draft, seeds, self._trained(), self._observed_tensors())
+        return differentiate(draft, seeds, self._trained(), self._observed_tensors(), self._updater.scaling)
 
     def _draft_step(self) -> Draft:
         draft = self._draft_forward(self._outputs)

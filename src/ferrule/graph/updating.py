@@ -8,12 +8,14 @@ import numpy as np
 from ferrule.core.arguments import integer, number
 from ferrule.core.dtypes import DataType, HostArray, working_type
 from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, ShapeError, blaming, listing
+from ferrule.core.precision import Precision
 from ferrule.graph.graph import Graph
 from ferrule.graph.initializers import checked
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import LearningRate, Optimizer, Step, checked_rate
 from ferrule.graph.parameters import Weight
+from ferrule.graph.scaling import LossScale
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.elementwise import where
 from ferrule.ir.value import Value, originating
@@ -35,7 +37,7 @@ class OptimizerDeviceData:
 
 
 class Updater:
-    def __init__(self, optimizer: Optimizer | None, graph: Graph) -> None:
+    def __init__(self, optimizer: Optimizer | None, graph: Graph, precision: Precision) -> None:
         if not isinstance(optimizer, Optimizer | None):
             raise DataTypeError(f"expected an optimizer, such as fr.optimizers.Adam(), but got {optimizer!r}.")
         if optimizer and not hasattr(optimizer, "_settings"):
@@ -48,6 +50,7 @@ class Updater:
         self._rate = zeros((), DataType.FLOAT64, graph._guard)
         self.slots: dict[tuple[str, str], Storage] = {}
         """By the names of the parameter and of the slot."""
+        self.scaling = LossScale(graph) if precision is Precision.FLOAT16 else None
         self.learning_rate: LearningRate = 0.0
         self.scheduled = False
         if optimizer:
@@ -150,3 +153,6 @@ class Updater:
             states = [weights[name], *(slots[name][key] for key in new_slots)]
             lowering.updates.update(zip(states, lowering.lower([weight, *new_slots.values()]), strict=True))
             lowering.companions.update(dict.fromkeys(states[1:], weights[name]))
+        if self.scaling:
+            kept = (state for own in slots.values() for state in own.values())
+            self.scaling.guard(lowering, gradients.values(), [steps, *kept])

@@ -21,8 +21,8 @@ from ferrule.passes.memory import Memory, assign_memory
 from ferrule.passes.order import order, wishes
 from ferrule.passes.pausing import save_arguments
 from ferrule.passes.placement import mark_results, place
-from ferrule.passes.quantized import keep_packed
 from ferrule.passes.precision import narrow_activations
+from ferrule.passes.quantized import keep_packed
 from ferrule.passes.simplify import simplify
 from ferrule.passes.specialize import Bucket, specialize
 from ferrule.passes.split import split_reductions
