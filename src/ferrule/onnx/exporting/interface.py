@@ -47,10 +47,10 @@ def interface_of(graph: Graph) -> Interface:
         return Storage(node.payload.shape, node.payload.dtype, node.payload.initial, guard)
 
     randomness = [Storage((), DataType.UINT64, lambda: np.zeros((), np.uint64), guard) for _ in range(3)]
-    lowering = Lowering(graph, own, randomness, Precision.FLOAT32, training=False)
+    lowering = Lowering(graph, own, randomness, Precision.FLOAT32, {}, training=False)
     outputs = list(zip(graph.outputs, lowering.lower(list(graph.outputs.values())), strict=True))
     lowering.lower_assignments()
-    lowering.function(())  # This asks for the inputs that only give an axis its length.
+    lowering.find_axes()
 
     states = [(name, lowering.values[x]) for name, x in graph._states.items() if x in lowering.values]
     inputs = [(name, lowering.inputs[name]) for name in graph.inputs if name in lowering.inputs] + states
@@ -94,7 +94,7 @@ def _distinct(named: list[tuple[str, Value]]) -> set[str]:
 def _as_operator(node: Node, lowering: Lowering) -> Mapping[Value, Value]:
     results = [lowering.values[tensor] for tensor in node.results]
     if node.operation == "random":
-        return {results[0]: drawn(node.settings["distribution"], results[0].type, lowering.graph.seed, node.number)}
+        return {results[0]: drawn(node.settings["distribution"], results[0].type, lowering.graph.seed, node.stream)}
     if node.operation not in OPERATION_RULES:
         return {}
     sources = (cast(x, working_type(x.dtype)) for x in map(lowering.values.__getitem__, node.sources))
