@@ -7,16 +7,23 @@ from ferrule.codegen.frame import Frame
 from ferrule.codegen.loops import trace_loops
 from ferrule.codegen.scatter import trace_scatter
 from ferrule.codegen.slices import trace_write_slice
+from ferrule.codegen.user import trace_user_kernel
 from ferrule.core.dims import Dim
 from ferrule.ir.cached_attention import AttendOneByOne
 from ferrule.ir.indexing import ScatterRows
 from ferrule.ir.updating import WriteSlice
+from ferrule.ir.user import UserKernel
 from ferrule.ir.value import Primitive
 
 Schedules = Mapping[type[Primitive], Callable[[Frame], tuple[Dim, Dim]]]
 """For each `Scheduled` primitive, the function that traces its kernel and returns the tasks and the work."""
 
-SHARED: Schedules = {AttendOneByOne: trace_one_by_one, WriteSlice: trace_write_slice, ScatterRows: trace_scatter}
+SHARED: Schedules = {
+    AttendOneByOne: trace_one_by_one,
+    WriteSlice: trace_write_slice,
+    ScatterRows: trace_scatter,
+    UserKernel: trace_user_kernel,
+}
 
 
 def trace_group(frame: Frame, own: Schedules) -> tuple[Dim, Dim]:

@@ -43,7 +43,8 @@ def custom_gradient(function: Callable[..., Tensor], gradient: Callable[..., Any
                     raise DataTypeError(f"only floats have gradients, but the result is {y._type}.")
                 captures = _captures(y, graph._nodes[first:], detached)
                 stand_ins = [apply("stand_in", y, role=role) for role in ("dy", "y")]
-                pairs = _paired(sources, call(gradient, *stand_ins, *sources, **options))
+                gradients = each_gradient(sources, call(gradient, *stand_ins, *sources, **options))
+                pairs = (x for pair in zip(sources, gradients, strict=True) if pair[1] is not None for x in pair)
                 return apply("custom_gradient", y, *stand_ins, *map(graph._member, pairs), captures=captures)
 
     return applied
@@ -56,21 +57,23 @@ def _captures(y: Tensor, nodes: Sequence[Node], sources: Sequence[Tensor]) -> bo
     return any(x.dtype.is_float and x not in own and x._node.operation != "constant" for x in read)
 
 
-def _paired(sources: Sequence[Tensor], returned: object) -> list[object]:
-    """Each source that has a gradient, followed by that gradient."""
+def each_gradient(sources: Sequence[Tensor], returned: object) -> Sequence[object]:
+    """What a user's gradient `returned`, as a gradient or None for each source."""
     gradients = returned if isinstance(returned, tuple | list) else [returned]
     if len(gradients) != len(sources):
         raise ShapeError(
             f"there are {len(sources)} sources, but the gradient returned {len(gradients)} results. "
             "Return None for a source that has no gradient."
         )
-    pairs: list[object] = []
     for number, (source, gradient) in enumerate(zip(sources, gradients, strict=True)):
-        if gradient is not None:
-            if not source.dtype.is_float:
-                raise DataTypeError(f"source {number} is {source._type}, so its gradient must be None.")
-            pairs += [source, gradient]
-    return pairs
+        if gradient is not None and not source.dtype.is_float:
+            raise DataTypeError(f"source {number} is {source._type}, so its gradient must be None.")
+    return gradients
+
+
+def fitted(dx: Value, x: Value) -> Value:
+    """A user's gradient `dx` with the shape and type of its source."""
+    return cast(assume_shape(dx, x.shape, f"a source has shape {x.shape}, but its gradient has {dx.shape}."), x.dtype)
 
 
 @operation("stand_in")
@@ -81,8 +84,4 @@ def _stand_in(context: Context, y: Value, *, role: str) -> Value:
 @operation("custom_gradient")
 def _custom_gradient(context: Context, y: Value, dy: Value, result: Value, *pairs: Value, captures: bool) -> Value:
     sources = pairs[::2]
-    gradients = (
-        cast(assume_shape(dx, x.shape, f"a source has shape {x.shape}, but its gradient has {dx.shape}."), x.dtype)
-        for x, dx in zip(sources, pairs[1::2], strict=True)
-    )
-    return CustomGradient(captures)(y, dy, result, *sources, *gradients)
+    return CustomGradient(captures)(y, dy, result, *sources, *map(fitted, pairs[1::2], sources))

@@ -13,7 +13,6 @@ from ferrule.ir.layout import Place
 from ferrule.ir.parts import Bundle, parts
 from ferrule.ir.value import OPERATORS, Requirement, TensorType, Value
 from ferrule.ir.views import Broadcast
-from ferrule.ir.windows import Windows
 from ferrule.lang.user.script import FARTHEST, Script
 from ferrule.lang.user.tracer import record
 
@@ -64,8 +63,8 @@ def _operand_type(name: str, operands: Sequence[DataType | Number]) -> DataType:
 
 
 def in_memory(x: Value) -> Value:
-    """`x` as a kernel reads it: in row-major order, except that what repeats elements stays a view."""
-    if isinstance(x.op, Broadcast | Windows) and x.size != 0:
+    """`x` as a kernel reads it: in row-major order, except that broadcasting copies nothing."""
+    if isinstance(x.op, Broadcast) and x.size != 0:
         placed = in_memory(x.operands[0])
         return x if placed is x.operands[0] else x.op(placed)
     return x if x.op == Place() else Place()(x)

@@ -226,9 +226,9 @@ def as_value(operand: object, dtype: DataType | None = None) -> Value:
 def assigned(place: object, operand: object, dtype: DataType) -> Value:
     """`operand` for a `place` that holds `dtype`. Only an `astype` can make an integer of a float, or a Boolean."""
     number = checked(operand)
-    if isinstance(number, Value) and number.dtype is not dtype:
-        if dtype is DataType.BOOL or (number.dtype.is_float and dtype.is_integer):
-            raise DataTypeError(f"{place} takes {dtype}, but got {number.dtype}. Convert the value with astype.")
+    given = number.dtype if isinstance(number, Value) else dtype
+    if given is not dtype and (dtype is DataType.BOOL or (given.is_float and dtype.is_integer)):
+        raise DataTypeError(f"{place} takes {dtype}, but got {given}. Convert the value with astype.")
     return as_value(number, dtype)
 
 

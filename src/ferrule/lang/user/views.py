@@ -110,15 +110,18 @@ def _covers(index: Sequence[Value], shape: Shape, counters: Mapping[Symbol, Dim]
     """Whether `index` is sure to visit all of `shape` as `counters` run: on each axis, they are a number's digits."""
     unused = dict(counters)
     for position, length in zip(index, shape, strict=True):
-        rest = position._form
+        rest, enough = position._form, length == 1
         if rest is None:
             return False
-        reach: Dim = 1
-        while digit := next((symbol for symbol in unused if dims.coefficient(rest, symbol) == reach), None):
+        unit: Dim = 1
+        while digit := next((symbol for symbol in unused if dims.coefficient(rest, symbol) == unit), None):
             extent = unused.pop(digit)
             if not dims.at_most(0, extent):
                 return False
-            rest, reach = rest - digit.dim * reach, reach * extent
-        if rest != 0 or not dims.at_most(length, reach):
+            enough = dims.at_most(length, unit * extent) or (
+                dims.at_most(1, unit) and extent == dims.ceildiv(length, unit)
+            )
+            rest, unit = rest - digit.dim * unit, unit * extent
+        if rest != 0 or not enough:
             return False
     return all(dims.at_most(1, extent) for extent in unused.values())
