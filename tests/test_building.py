@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tracemalloc
 from xml.etree import ElementTree
 
 import numpy as np
@@ -148,6 +149,19 @@ def test_lstm_reads_lengths_from_the_descriptor(tmp_path):
     x, lstm, feed = fr.Graph.load(tmp_path / "graph").copy().inputs["x"], LSTM(3), {"x": X.reshape(2, 5, 2)}
     described, given = fr.stack([lstm(x), lstm(x + 0, lengths=[3, 1])]).eval(feed, device="cpu")
     assert (described == given).all() and described[1, 0].all() and not described[1, 1:].any()
+
+
+def test_the_cpu_reads_wrapped_memory_in_place():
+    memory, g = np.ones(2**20, np.float32).tobytes(), fr.Graph()
+    g.output("sum", g.input("x", (2**20,)).sum())
+    inference = fr.InferenceGraph(g, device="cpu")
+    inference.compile()
+    tracemalloc.start()
+    try:
+        assert inference.execute({"x": np.frombuffer(memory, np.float32)})["sum"].item() == 2**20
+        assert tracemalloc.get_traced_memory()[1] + inference.device_memory_size < len(memory) / 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_has_valid_numerics(device):

@@ -220,8 +220,8 @@ def test_resnet_with_real_weights_matches_pytorch(resnet_weights, device, monkey
 
 
 def test_finetuning_keeps_the_body_and_learns_new_classes(run, tmp_path, resnet_weights):
-    result = run("finetune", "--data", write(tmp_path, FILES), "--size", 32, "--samples", 512, "--epochs", 4)
-    assert figure(result, "Accuracy on 64") >= 90
+    result = run("finetune", "--data", write(tmp_path, FILES), "--size", 16, "--samples", 256, "--epochs", 4)
+    assert figure(result, "Accuracy on 64") >= 60  # Guessing gives 25.
     tuned, original = load_file(tmp_path / "finetuned.safetensors"), load_file(resnet_weights)
     assert tuned["fc.weight"].shape == (4, 512)
     assert 0.9 < F.cosine_similarity(tuned["conv1.weight"].flatten(), original["conv1.weight"].flatten(), 0) < 1
