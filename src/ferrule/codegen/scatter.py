@@ -11,7 +11,6 @@ from ferrule.codegen.frame import Frame
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
-from ferrule.ir.elementwise import add
 from ferrule.ir.indexing import ScatterRows
 from ferrule.lang.convert import from_memory, to_memory
 from ferrule.lang.indexing import Guards
@@ -121,7 +120,7 @@ class _Schedule:
                 value = self.frame.operand(UPDATES, (plane, number, column), guards)
                 if not self.op.overwrite:
                     old = self.indexer.load(self.frame.pointers[self.result], self._offset(plane, row, column), guards)
-                    value = add.emit(from_memory(old, self.result.dtype), value)
+                    value = self.op.combine.emit(from_memory(old, self.result.dtype), value)
                 writes.append((row, column, guards, value))
             for write in writes:  # After all loads, which can then be in flight together.
                 self._write(plane, *write)

@@ -18,7 +18,7 @@ from ferrule.ir import elementwise as each
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.composite import Composite
 from ferrule.ir.elements import LOOKED_UP, Element, Inline, Lookup, Reader, Scalar, Scheduled
-from ferrule.ir.elementwise import cast, where
+from ferrule.ir.elementwise import Elementwise, cast, where
 from ferrule.ir.joining import section, with_length
 from ferrule.ir.layout import Place
 from ferrule.ir.leaves import Iota
@@ -71,11 +71,13 @@ class Scatter(Composite):
     """y[i, indices[i, k, j], j] += updates[i, k, j], where `k` is on `axis`, along which `y` has length `extent`.
 
     `y` starts as a third operand, or else as zeros. With `overwrite`, the update with the last `k` replaces it.
+    Given that operand, `combine` may also be a product, a maximum or a minimum.
     """
 
     axis: int
     extent: Dim
     overwrite: bool
+    combine: Elementwise = each.add
 
     def infer(self, indices: TensorType, updates: TensorType, *background: TensorType) -> TensorType:
         return replace(updates, shape=with_length(updates.shape, self.axis, self.extent))
@@ -86,9 +88,8 @@ class Scatter(Composite):
         for number in range(updates.shape[self.axis]):
             at = indices.take([number], self.axis).astype(np.int64).clip(0, shape[self.axis] - 1)
             new = updates.take([number], self.axis)
-            np.put_along_axis(
-                result, at, new if self.overwrite else np.take_along_axis(result, at, self.axis) + new, self.axis
-            )
+            old = np.take_along_axis(result, at, self.axis)
+            np.put_along_axis(result, at, new if self.overwrite else self.combine.numpy(old, new), self.axis)
         return result
 
     def decompose(self, indices: Value, updates: Value, *background: Value) -> Value:
@@ -100,7 +101,7 @@ class Scatter(Composite):
             for number in range(count):
                 hit = each.equal(cast(section(indices, axis, number, 1), narrow), positions(shape, axis, narrow))
                 new = section(updates, axis, number, 1)
-                result = where(hit, new if self.overwrite else result + new, result)
+                result = where(hit, new if self.overwrite else self.combine(result, new), result)
             return result
 
         def in_planes(x: Value) -> Value:
@@ -115,18 +116,48 @@ class Scatter(Composite):
         walked, planes = dims.bound(count), max(dims.bound(operands[1].shape[0]), 1)
         parts = min(MOST_PARTS // planes, walked // max(4 * dims.bound(self.extent), SHORTEST_PART))
         chunk = math.ceil(walked / parts) if parts > 1 and not (self.overwrite or background) else None
-        return reshape(total(ScatterRows(self.extent, self.overwrite, chunk)(*operands), [0], window=True), shape)
+        return reshape(
+            total(ScatterRows(self.extent, self.overwrite, chunk, self.combine)(*operands), [0], window=True), shape
+        )
 
     def gradient(
         self, dy: Value, y: Value, indices: Value, updates: Value, *background: Value
     ) -> tuple[Value | None, ...]:
         gather = Gather(self.axis)
+        if self.combine is each.multiply:
+            return None, *self._product_gradient(dy, indices, updates, *background)
+        if self.combine is not each.add:
+            return None, *self._extreme_gradient(dy, y, indices, updates, *background)
         if not self.overwrite:
             return None, gather(dy, indices), *(dy for _ in background)
         numbers = broadcast(positions(indices.shape, self.axis) + 1, indices.shape)
         winners = self(indices, numbers)
         won = each.equal(gather(winners, indices), numbers)
         return None, where(won, gather(dy, indices), 0), *(where(winners > 0, 0, dy) for _ in background)
+
+    def _counted(self, indices: Value, among_updates: Value, in_background: Value) -> Value:
+        """For each element of the result, how many of its terms are marked."""
+        marks = (cast(marked, DataType.INT32) for marked in (among_updates, in_background))
+        return replace(self, combine=each.add)(indices, *marks)
+
+    def _extreme_gradient(self, dy: Value, y: Value, indices: Value, updates: Value, old: Value) -> tuple[Value, Value]:
+        """Ties share it evenly."""
+        gather = Gather(self.axis)
+        won, kept = each.equal(updates, gather(y, indices)), each.equal(old, y)
+        share = dy / self._counted(indices, won, kept)
+        return where(won, gather(share, indices), 0), where(kept, share, 0)
+
+    def _product_gradient(self, dy: Value, indices: Value, updates: Value, old: Value) -> tuple[Value, Value]:
+        """The product of the other factors. Zeros are counted rather than multiplied, so none is divided by."""
+        gather = Gather(self.axis)
+        zeros = self._counted(indices, each.equal(updates, 0), each.equal(old, 0))
+        scaled = dy * self(indices, *(where(each.equal(x, 0), 1, x) for x in (updates, old)))
+
+        def of(x: Value, product: Value, count: Value) -> Value:
+            zero = each.equal(x, 0)
+            return where(each.equal(count, zero), product / where(zero, 1, x), 0)
+
+        return of(updates, gather(scaled, indices), gather(zeros, indices)), of(old, scaled, zeros)
 
 
 @dataclass(frozen=True)
@@ -139,6 +170,7 @@ class ScatterRows(Scheduled):
     rows: Dim
     overwrite: bool
     chunk: int | None
+    combine: Elementwise
 
     def infer(self, indices: TensorType, updates: TensorType, *background: TensorType) -> TensorType:
         planes, count, columns = updates.shape
@@ -176,7 +208,9 @@ def scatter_add(indices: Value, updates: Value, axis: int, extent: Dim) -> Value
     return cast(Scatter(axis, extent, False)(indices, cast(updates, working_type(updates.dtype))), updates.dtype)
 
 
-def scatter_into(background: Value, indices: Value, updates: Value, axis: int, *, overwrite: bool) -> Value:
-    """`background` with `updates`, which have its type, added or written."""
+def scatter_into(
+    background: Value, indices: Value, updates: Value, axis: int, *, overwrite: bool, combine: Elementwise = each.add
+) -> Value:
+    """`background` with `updates`, which have its type, written or combined."""
     wide = (cast(x, working_type(x.dtype)) for x in (updates, background))
-    return cast(Scatter(axis, background.shape[axis], overwrite)(indices, *wide), background.dtype)
+    return cast(Scatter(axis, background.shape[axis], overwrite, combine)(indices, *wide), background.dtype)

@@ -46,7 +46,10 @@ class LogSoftmax(Composite):
 
     def decompose(self, x: Value) -> Value:
         shifted = _shifted(x, self.axis)
-        return shifted - each.log(total(each.exp(shifted), [self.axis]))
+        # The peak's term of 1 stays out of the sum, where it would drown the terms that give a small loss its digits.
+        peak = each.equal(shifted, 0)
+        others = total(each.where(peak, 0, each.exp(shifted)), [self.axis])
+        return shifted - each.log1p(others + (total(each.cast(peak, x.dtype), [self.axis]) - 1))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
         return (dy - each.exp(y) * total(dy, [self.axis]),)

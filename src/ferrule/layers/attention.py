@@ -19,7 +19,7 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.leaves import constant, literal
 from ferrule.ir.rotary import Rotate, paired
 from ferrule.ir.value import Value
-from ferrule.ir.views import assume_shape, reshape
+from ferrule.ir.views import assume_shape, broadcast, reshape
 from ferrule.layers.sources import fixed_length, floats
 
 FORM = "(batch, heads, length, size)"
@@ -165,5 +165,19 @@ def _rotary_embedding(
         raise ShapeError(f"stretch has {len(stretch)} numbers, but an input {x.shape} has {size // 2} pairs.")
     speeds = (base ** (-np.arange(0, size, 2) / size) / np.asarray(stretch or 1)).astype(x.dtype.numpy)
     angles = cast(positions, x.dtype) * reshape(constant(speeds), paired(size // 2, 1, interleaved))
-    pairs = reshape(x, (*x.shape[:-1], *paired(size // 2, 2, interleaved)))
-    return cast(reshape(Rotate(interleaved)(pairs, each.cos(angles), each.sin(angles)), x.shape), dtype)
+    return cast(_rotated(x, each.cos(angles), each.sin(angles), interleaved), dtype)
+
+
+@operation("rotation")
+def _rotation(context: Context, *sources: Value, interleaved: bool) -> Value:
+    """Turns the pairs of the first source by the cosines and sines in the others, which have one for each pair."""
+    dtype, (x, *tables) = floats(*sources)
+    half = x.shape[-1] // 2
+    tables = [broadcast(table, (*x.shape[:-1], half)) for table in tables]
+    cos, sin = (reshape(table, (*table.shape[:-1], *paired(half, 1, interleaved))) for table in tables)
+    return cast(_rotated(x, cos, sin, interleaved), dtype)
+
+
+def _rotated(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    pairs = reshape(x, (*x.shape[:-1], *paired(x.shape[-1] // 2, 2, interleaved)))
+    return reshape(Rotate(interleaved)(pairs, cos, sin), x.shape)

@@ -6,22 +6,18 @@ from functools import partial
 from typing import Any
 
 from ferrule.core.arguments import Choice, flag, integer, number
-from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.initializers import by_fan_in
 from ferrule.graph.joining import concatenate, stack
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, apply_many, tensors
-from ferrule.ir.checks import CheckRange
-from ferrule.ir.elementwise import cast, where
-from ferrule.ir.leaves import Iota
-from ferrule.ir.matmul import matmul, swap
-from ferrule.ir.scan import scan
+from ferrule.ir.joining import section
+from ferrule.ir.matmul import matmul
 from ferrule.ir.value import Value
-from ferrule.ir.views import Slice, assume_shape, full, reshape
-from ferrule.layers.activation import Activation, activation
-from ferrule.layers.sources import fixed_length, floats
+from ferrule.layers.activation import Activation
+from ferrule.layers.cells import Activations, Recurrence
+from ferrule.layers.sources import fixed_length
 
 Function = str | Activation | tuple[str, float | None, float | None]
 
@@ -181,62 +177,27 @@ def _described(given: Any) -> Any:
 @operation("lstm")
 def _lstm(
     context: Context,
-    x: Value,
-    input_weight: Value,
-    hidden_weight: Value,
-    *others: Value,
+    *sources: Value,
     optional: tuple[str, ...],
     reverse: bool,
     peepholes: tuple[bool, ...],
-    activations: tuple[tuple[str, float | None, float | None], ...],
+    activations: Activations,
 ) -> tuple[Value, ...]:
-    """One direction of one layer, on (length, batch, features). `optional` names the `others`."""
-    given = dict(zip(optional, others, strict=True))
-    lengths = given.pop("lengths", None)
-    dtype, (x, input_weight, hidden_weight, *widened) = floats(x, input_weight, hidden_weight, *given.values())
-    given = dict(zip(given, widened, strict=True))
-    batch = x.shape[1]
-    shape = (batch, hidden_weight.shape[1])
-    message = f"the state must have the input's batch, of {batch}."
-    first = [assume_shape(given[name], shape, message) if name in given else full(shape, 0, x.dtype) for name in "hc"]
-    active = [] if lengths is None else [_active(lengths, x)]
-    x = where(active[0], x, 0) if active else x  # Padding may hold anything.
-    # The input's share of the gates does not depend on the state, so it is one large product before the loop.
-    driven = matmul(x, swap(input_weight))
-    driven = driven + (given["bias_ih"] + given["bias_hh"]) if "bias_ih" in given else driven
-    recurrent = swap(hidden_weight)
+    """One direction of one layer."""
+    layer = Recurrence(context, sources, optional, activations)
 
-    def activate(number: int, z: Value) -> Value:
-        kind, a, b = activations[number]
-        return activation(context, z, type=kind, a=a, b=b)
+    def cell(states: list[Value], driven: Value) -> tuple[list[Value], list[Value]]:
+        h, c = states
+        gates = matmul(h, layer.recurrent) + driven
 
-    def step(carries: list[Value], elements: list[Value]) -> tuple[list[Value], list[Value]]:
-        h, c = carries
-        gates = matmul(h, recurrent) + elements[0]
-
-        def gate(number: int, cell: Value) -> Value:
-            z = Slice((0, number * shape[1]), (1, 1), shape)(gates)
+        def gate(number: int, seen: Value) -> Value:
+            z = layer.gates(gates, number)
             if peepholes[number]:
-                z += Slice((sum(peepholes[:number]), 0), (1, 1), (1, shape[1]))(given["peephole"]) * cell
-            return activate(number, z)
+                z += section(layer.given["peephole"], 0, sum(peepholes[:number]), 1) * seen
+            return layer.activate(number, z)
 
         new_c = gate(1, c) * c + gate(0, c) * gate(2, c)
-        output = new_h = gate(3, new_c) * activate(4, new_c)
-        for live in elements[1:]:
-            output, new_h, new_c = where(live, output, 0), where(live, new_h, h), where(live, new_c, c)
-        return [new_h, new_c], [output, gates]  # With the gates kept, the gradient need not multiply again.
+        # With the gates kept, the gradient need not multiply again.
+        return [gate(3, new_c) * layer.activate(4, new_c), new_c], [gates]
 
-    last, (outputs, _) = scan(step, first, [driven, *active], reverse=reverse)
-    return tuple(cast(result, dtype) for result in (outputs, *last))
-
-
-def _active(lengths: Value, x: Value) -> Value:
-    """(length, batch, 1): whether each step lies within its sample."""
-    steps, batch, _ = x.shape
-    if not lengths.dtype.is_integer:
-        raise DataTypeError(f"lengths must be integers, but are {lengths.type}.")
-    lengths = assume_shape(
-        lengths, (batch,), f"lengths must have one entry for each of {batch} samples, but have shape {lengths.shape}."
-    )
-    lengths = cast(CheckRange("length", 0, steps + 1)(lengths), DataType.INT64)
-    return reshape(Iota(steps, DataType.INT64)(), (steps, 1, 1)) < reshape(lengths, (batch, 1))
+    return layer.run(cell, "hc", ("bias_ih", "bias_hh"), reverse=reverse)

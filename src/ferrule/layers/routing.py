@@ -11,6 +11,7 @@ from ferrule.core.errors import ShapeError
 from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, elementwise, tensors
+from ferrule.ir import elementwise as each
 from ferrule.ir import indexing
 from ferrule.ir.elementwise import cast
 from ferrule.ir.value import Requirement, Value
@@ -38,13 +39,19 @@ class ScatterReduction(Choice):
 
     NONE = auto()
     SUM = auto()
+    PRODUCT = auto()
+    MAX = auto()
+    MIN = auto()
+
+
+COMBINED = {"product": each.multiply, "max": each.maximum, "min": each.minimum}
 
 
 class Scatter(Layer):
     """`scatter(source, indices, copy_from)`: `copy_from`, but for axis 1 with y[i, indices[i, j]] = source[i, j].
 
     The last of equal indices wins, and only it gets a gradient. With `reduction="sum"` all of them are added to
-    the copied value. An index outside the axis is an error.
+    the copied value, and likewise with `"product"`, `"max"` and `"min"`. An index outside the axis is an error.
     """
 
     _source_types = ALL_TYPES
@@ -93,6 +100,7 @@ def _scatter(context: Context, source: Value, indices: Value, copied: Value, *, 
         _corner(cast(source, dtype), "source", indices.shape, []),
         axis,
         overwrite=ScatterReduction(reduction) is ScatterReduction.NONE,
+        combine=COMBINED.get(reduction, each.add),
     )
     return (
         written if written.shape == copied.shape else Overlay((0,) * copied.ndim, (1,) * copied.ndim)(copied, written)

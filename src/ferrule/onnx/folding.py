@@ -16,7 +16,6 @@ from ferrule.graph.graph import Graph
 from ferrule.graph.joining import stack
 from ferrule.graph.lowering import lower_node
 from ferrule.graph.node import Node, nodes_behind
-from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.elementwise import Cast, Elementwise
@@ -71,7 +70,7 @@ class Folder:
         return self._intern(array, tensor.dtype, lambda: tensor) if array.dtype == object else self.constant(array)
 
     def value(self, tensor: Tensor) -> HostArray | None:
-        """The value of `tensor` with the parameters as they are now, or None if it is not known."""
+        """The value of `tensor` with the parameters that it has been told to `know`, or None if it is not known."""
         if tensor not in self._values:
             for node in nodes_behind([tensor], self._values):
                 try:
@@ -79,6 +78,9 @@ class Folder:
                 except Undecided:
                     self._values.update(dict.fromkeys(node.results))
         return self._values[tensor]
+
+    def know(self, parameter: Tensor, array: HostArray) -> None:
+        self._values[parameter] = array
 
     def fix(self, tensor: Tensor) -> None:
         """Record that the graph was built on the value of `tensor`, so the parameters behind it cannot change."""
@@ -97,15 +99,12 @@ class Folder:
         return self._by_value[key]
 
     def _evaluate(self, node: Node) -> list[HostArray]:
-        result = node.results[0]
         if node.operation == "constant":
             return [node.payload]
-        if node.operation == "input" or any(self._values[source] is None for source in node.sources):
+        if node.operation in ("input", "parameter") or any(self._values[source] is None for source in node.sources):
             raise Undecided
         if node.operation not in ("size", "elementwise") and node.named_axes():
             raise Undecided
-        if isinstance(result, Parameter):
-            return [result.numpy()]
         operands = [Input(number, source._type)() for number, source in enumerate(node.sources)]
         arrays: dict[Value, Any] = {x: self._values[source] for x, source in zip(operands, node.sources, strict=True)}
         results = lower_node(node, _BeforeAnyRun(), operands)  # type: ignore[arg-type]

@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Generator, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
+from ferrule.core.dtypes import DataType
 from ferrule.core.errors import FerruleError, FileFormatError, UnsupportedError, blaming
 from ferrule.graph.graph import Graph
+from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.element_types import CODES, NARROW
 from ferrule.onnx.faults import validating
 from ferrule.onnx.folding import Folder
-from ferrule.onnx.operators.registry import Call, Operator, Steps
+from ferrule.onnx.operators.registry import STANDARD_BODY, Call, Operator, Steps
 from ferrule.onnx.reading import read_array
 from ferrule.onnx.structure import domain_of, in_order, label, opsets_of, reads
-from ferrule.onnx.support import check_supported, find, functions_of
+from ferrule.onnx.support import check_supported, find, functions_of, schema_of
+from ferrule.quantization.array import QuantizedArray
 
 Sources = list[Tensor | None]
 
@@ -77,6 +81,18 @@ class Importer:
         """ONNX's number for the type of `tensor`."""
         return self._narrow.get(tensor, CODES[tensor.dtype])
 
+    def packed(self, codes: Tensor, values: QuantizedArray, dtype: DataType) -> Parameter:
+        """A quantized parameter with `values`. It takes the name of their `codes`, which seldom have another use."""
+        parameters, name = self.graph._parameters, codes._node.label
+        if parameters.get(name) is codes:
+            codes._node.name = codes._node.payload.name = self._unused(f"{name}.codes")
+            parameters[codes._node.name] = parameters.pop(name)
+        return self.graph.parameter(self._unused(name), values.shape, values, dtype=dtype)
+
+    def _unused(self, name: str) -> str:
+        candidates = chain([name], (f"{name}:{number}" for number in count(1)))
+        return next(candidate for candidate in candidates if candidate not in self.graph._parameters)
+
     def subgraph(self, graph: GraphProto, sources: Sequence[Tensor], outer: Scope) -> Steps:
         """The outputs of `graph`, which is the attribute of a node in `outer`."""
         check_supported(graph.node, outer.opsets, self.functions)
@@ -128,11 +144,13 @@ class Importer:
         meaning = find(node, opset, self.functions)
         if isinstance(meaning, Operator):
             wanted = tuple(bool(output) and output in scope.needed for output in node.output)
-            return self._apply(meaning, Call(self, name, opset, wanted, scope), sources, attributes)
+            results = self._apply(meaning, Call(self, name, opset, wanted, scope), sources, attributes)
+            if results is not STANDARD_BODY:
+                return results
+            meaning = schema_of(domain_of(node), node.op_type, opset)
         if isinstance(meaning, FunctionProto):
             defaults = {attribute.name: attribute for attribute in meaning.attribute_proto}
             return self._expand(meaning, name, sources, defaults | attributes, scope)
-        assert meaning is not None
         with validating("it"):
             body = self._standard_body(meaning, opset, node, sources, attributes)
         check_supported(body.node, {**scope.opsets, **opsets_of(body.opset_import)}, self.functions)
@@ -153,12 +171,18 @@ class Importer:
         )
         key = None
         if constant:
-            key = (id(operator), call.wanted, *map(id, sources), *(a.SerializeToString() for a in attributes.values()))
+            key = (
+                id(operator),
+                call.opset,
+                call.wanted,
+                *map(id, sources),
+                *(a.SerializeToString() for a in attributes.values()),
+            )
             if key in self._folded:
                 return self._folded[key]
         with validating("it"), self.graph._within(call.name, True):
             results = operator(call, sources, {name: _value(attribute) for name, attribute in attributes.items()})
-            if constant and not isinstance(results, Generator):
+            if constant and not isinstance(results, Generator) and results is not STANDARD_BODY:
                 results = [y if y is None or y in self._narrow else self.folder.fold(y) for y in results]
                 self._folded[key] = results
         return results

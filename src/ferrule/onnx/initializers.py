@@ -66,6 +66,7 @@ class Initializers:
                 weight.frozen = not weights.starts_trainable(name, described)
                 weight.aliases = weights.aliases(name)
                 tensor: Tensor = importer.graph._adopt_weight(weight)
+                importer.folder.know(tensor, array)
             else:
                 tensor = importer.folder.constant(array)
             tensors[name] = importer.typed(tensor, described.data_type)

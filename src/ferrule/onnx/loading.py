@@ -83,7 +83,7 @@ def build(importer: Importer, trainable: Trainable, shapes: Shapes, constants: M
             raise FileFormatError(f"no node computes the output {output.name!r}.")
         if output.name not in graph.outputs:
             graph.output(output.name, values[output.name])
-    _keep(graph, [*graph.inputs.values(), *graph.parameters.values(), *graph.outputs.values()], values)
+    _tidy(graph, values)
     return graph
 
 
@@ -160,12 +160,16 @@ def _constant(importer: Importer, value: ValueInfoProto, given: Any) -> Tensor:
     return importer.typed(importer.folder.constant(array), code)
 
 
-def _keep(graph: Graph, needed: Sequence[Tensor], names: Mapping[str, Tensor]) -> None:
-    """Drop the nodes that only served to work out shapes, and give the remaining tensors their `names`."""
-    kept = dict.fromkeys(nodes_behind(needed, {}))
+def _tidy(graph: Graph, names: Mapping[str, Tensor]) -> None:
+    """Drop the nodes that only served to work out shapes or packed weights, and give the rest their `names`."""
+    floats = [parameter for parameter in graph.parameters.values() if parameter.dtype.is_float]
+    kept = dict.fromkeys(nodes_behind([*graph.inputs.values(), *floats, *graph.outputs.values()], {}))
     graph._nodes = []
     for node in kept:
         graph._enter(node)
+    for table in (graph._parameters, graph._adopted):
+        for key in [key for key, parameter in table.items() if parameter._node not in kept]:
+            del table[key]
     graph._reserve_names(node.name for node in kept)
     for name, tensor in names.items():
         if tensor._node in kept:

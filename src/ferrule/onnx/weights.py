@@ -16,13 +16,11 @@ KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 SCOPES = "pkg.torch.onnx.name_scopes"
 
 LOOKED_THROUGH = ("Transpose", "Cast", "CastLike", "Identity")
-NORMALIZATIONS = ("Batch", "Instance", "Group", "Layer", "RMS")
+AFFINE = ("Conv", "ConvTranspose", *(f"{kind}Normalization" for kind in ("Batch", "Instance", "Group", "Layer", "RMS")))
 SLOTS: Mapping[str, Mapping[int, str]] = {
-    **dict.fromkeys(
-        ["Conv", "ConvTranspose", "PRelu", *(f"{kind}Normalization" for kind in NORMALIZATIONS)],
-        {1: "weight", 2: "bias"},
-    ),
-    **dict.fromkeys(["RNN", "GRU", "LSTM"], {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"}),  # noqa: RUF024
+    **{name: {1: "weight", 2: "bias"} for name in AFFINE},
+    **{name: {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"} for name in ("RNN", "GRU", "LSTM")},
+    "PRelu": {1: "weight"},
     "Gemm": {0: "weight", 1: "weight", 2: "bias"},
     "MatMul": {0: "weight", 1: "weight"},
     "Gather": {0: "weight"},

@@ -46,6 +46,9 @@ def taken(x: Value, indices: Value, axis: int) -> Value:
     return operator("Gather", shaped(x, shape), x, indices, axis=axis)
 
 
+REDUCTIONS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+
+
 @rule(Gather)
 def _gather(op: Gather, y: Value, x: Value, indices: Value) -> Value:
     indices = _within(indices, x.shape[op.axis])
@@ -66,5 +69,5 @@ def _scatter(op: Scatter, y: Value, indices: Value, updates: Value, *background:
         last = operator("ScatterElements", zeros.type, zeros, indices, numbers, axis=op.axis, reduction="max")
         winners = operator("GatherElements", numbers.type, last, indices, axis=op.axis)
         updates = operator("GatherElements", updates.type, updates, broadcast(winners, updates.shape), axis=op.axis)
-    places, reduction = broadcast(indices, updates.shape), None if op.overwrite else "add"
+    places, reduction = broadcast(indices, updates.shape), None if op.overwrite else REDUCTIONS[op.combine.name]
     return operator("ScatterElements", y.type, start, places, updates, axis=op.axis, reduction=reduction)

@@ -3,16 +3,24 @@
 from ferrule.onnx.operators import (  # noqa: F401
     activation,
     arithmetic,
+    attention,
     control,
     convolution,
     generators,
     indexing,
+    integer_products,
     linear,
     normalization,
     padding,
     pooling,
+    quantization,
+    recurrent,
     reduction,
+    resizing,
+    scatter,
     shaping,
+    signal,
+    sorting,
 )
 from ferrule.onnx.operators.registry import OPERATORS
 

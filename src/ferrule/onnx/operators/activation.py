@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ferrule.core import dims
 from ferrule.core.arguments import axis_of
@@ -11,7 +12,9 @@ from ferrule.graph.shaping import broadcast_to, ones_like
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.layers.activation import SELU_ALPHA, SELU_SCALE, Activation
 from ferrule.layers.dropout import Dropout
-from ferrule.onnx.operators.registry import Call, as_type, one_of, operator
+from ferrule.onnx.operators.registry import STANDARD_BODY, Call, as_type, one_of, operator
+
+LARGEST_HALF = 65504
 
 
 def activate(x: Tensor, type: str, a: float | None = None, b: float | None = None) -> Tensor:
@@ -65,7 +68,10 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 def _register(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(name, since=13)
-    def along_axis(call: Call, x: Tensor, *, axis: int = -1) -> Tensor:
+    def along_axis(call: Call, x: Tensor, *, axis: int = -1) -> Any:
+        # The standard's softmax rounds after each step, which shows in float16. Its sum must not overflow, though.
+        if name == "Softmax" and x.dtype == "float16" and dims.at_most(x.shape[axis], LARGEST_HALF):
+            return STANDARD_BODY
         return function(x, axis)
 
     @operator(name)

@@ -12,7 +12,8 @@ from ferrule.onnx.operators.registry import Call, as_type, one_of, operator
 # fmt: off
 UNARY = {
     "Abs": "absolute", "Neg": "negative", "Ceil": "ceil", "Floor": "floor", "Round": "rint", "Sqrt": "sqrt",
-    "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p", "Erf": "erf", "Not": "invert", "BitwiseNot": "invert",
+    "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p", "Erf": "erf",
+    "Not": "invert", "BitwiseNot": "invert",
     "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "arcsin", "Acos": "arccos", "Atan": "arctan",
     "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh", "Asinh": "arcsinh", "Acosh": "arccosh", "Atanh": "arctanh",
 }

@@ -1,12 +1,55 @@
 """Control flow that can be resolved at import."""
 
+from collections.abc import Iterator
+from itertools import count
+
 from onnx import GraphProto
 
+from ferrule.core.arguments import integer
+from ferrule.core.errors import UnsupportedError, listing
+from ferrule.graph.joining import stack
+from ferrule.graph.shaping import moveaxis
 from ferrule.graph.tensor import Tensor
-from ferrule.onnx.operators.registry import Call, Steps, operator
+from ferrule.onnx.operators.registry import Call, Ints, Steps, fixed, operator
+
+MOST_STEPS = 512
 
 
 @operator("If", repeatable=False)
 def _if(call: Call, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> Steps:
     branch = then_branch if call.number(condition, "the condition") else else_branch
     return (yield call.importer.subgraph(branch, [], call.scope))  # type: ignore[no-any-return]
+
+
+@operator("Scan", since=9, repeatable=False)
+def _scan(
+    call: Call,
+    *sources: Tensor,
+    body: GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> Steps:
+    """The body is imported once for each step."""
+    kept = len(sources) - integer("num_scan_inputs", num_scan_inputs, least=1)
+    states, walks = sources[:kept], zip(sources[kept:], _walks(scan_input_axes, scan_input_directions), strict=False)
+    sequences = [moveaxis(x, axis, 0)[::step] for x, (axis, step) in walks]
+    steps = fixed(sequences[0].shape[0], "the number of steps")
+    if not 1 <= steps <= MOST_STEPS or any(x.shape[0] != steps for x in sequences):
+        lengths = listing(x.shape[0] for x in sequences)
+        raise UnsupportedError(f"its sequences must have one length from 1 to {MOST_STEPS}, but have {lengths}.")
+    rows = []
+    for elements in zip(*sequences, strict=True):
+        results = yield call.importer.subgraph(body, [*states, *elements], call.scope)
+        states = results[:kept]
+        rows.append(results[kept:])
+    columns = zip(zip(*rows, strict=True), _walks(scan_output_axes, scan_output_directions), strict=False)
+    return [*states, *(stack(column[::step], axis) for column, (axis, step) in columns)]
+
+
+def _walks(axes: Ints, reverse: Ints) -> Iterator[tuple[int, int]]:
+    """The axis and the step of each sequence."""
+    for number in count():
+        yield axes[number] if axes else 0, -1 if reverse and reverse[number] else 1

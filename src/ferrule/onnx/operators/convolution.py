@@ -1,12 +1,15 @@
 """Convolution, its transpose, and the settings of sliding windows."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from ferrule.core.dims import Shape
 from ferrule.core.errors import ShapeError
 from ferrule.graph.padding import pad
 from ferrule.graph.tensor import Tensor, apply
-from ferrule.layers.sliding import axis_settings, per_axis, spatial_axes, spread
+from ferrule.layers.sliding import AxisSettings, axis_settings, per_axis, spatial_axes, spread
 from ferrule.onnx.operators.registry import Call, Ints, fixed, given, one_of, operator
 from ferrule.onnx.operators.shaping import along
 
@@ -33,6 +36,10 @@ def geometry(
     elif auto_pad == "VALID":
         padding = "valid"
     return {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+def axes_of_window(shape: Shape, kernel: Ints, **window: Any) -> list[AxisSettings]:
+    return axis_settings(shape, kernel, **geometry(shape, kernel, **window))
 
 
 def _pairs(pads: Ints, rank: int) -> tuple[tuple[int, int], ...]:
@@ -79,7 +86,7 @@ def _transposed(
 ) -> Tensor:
     kernel, odd_after = _kernel(x, weight, kernel_shape), one_of("auto_pad", auto_pad, AUTO_PAD)
     settings = geometry(x.shape, kernel, **window)
-    axes = axis_settings(x.shape, kernel, settings["stride"], settings["dilation"], settings["padding"])
+    axes = axis_settings(x.shape, kernel, **settings)
     extras = spread("output_padding", per_axis("output_padding", output_padding or 0, least=0), x.shape)
     wanted: Shape = output_shape[-len(axes) :] or (
         () if odd_after is None else tuple(a.extent * a.stride for a in axes)
@@ -99,3 +106,19 @@ def _transposed(
     y = apply("transposed_convolution", x, weight, groups=group, output_padding=0, **settings | {"padding": 0})
     y = pad(y, [(0, 0), (0, 0), *((0, more) for more in extra)])[(..., *kept)]
     return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@operator("Col2Im")
+def _columns_to_image(call: Call, x: Tensor, image_shape: Tensor, block_shape: Tensor, **window: Any) -> Tensor:
+    """A transposed convolution whose filters each put one row of `x` on one tap."""
+    extents, kernel = (
+        call.sizes(image_shape, "the image's shape"),
+        tuple(call.numbers(block_shape, "the block's shape")),
+    )
+    area = math.prod(kernel)
+    image = (x.shape[0], x.shape[1] // area, *extents)
+    axes = axes_of_window(image, kernel, **window)
+    blocks = x.reshape(image[0] * image[1], area, *(axis.slide().count for axis in axes))
+    spare = tuple(fixed((a.extent + sum(a.sides()) - a.reach) % a.stride, "the image's shape") for a in axes)
+    taps = call.constant(np.eye(area).reshape(area, 1, *kernel), x.dtype)
+    return _transposed(call, blocks, taps, output_padding=spare, **window).reshape(image)

@@ -27,9 +27,9 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ShapeError(f"it multiplies two matrices, but the shapes are {a.shape} and {b.shape}.")
-    left, c = a.T if transA else a, c if beta else None
+    if b.ndim != 2 or a.ndim == 0:
+        raise ShapeError(f"it multiplies rows by a matrix, but the shapes are {a.shape} and {b.shape}.")
+    left, c = a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, c if beta else None
     if a.dtype.is_float and transB and alpha == 1 and (c is None or (beta == 1 and c.shape == b.shape[:1])):
         return apply("fully_connected", left, b, *given(c))
     y = widened(left) @ widened(b.T if transB else b)

@@ -38,13 +38,10 @@ def _padded(call: Call, x: Tensor, pads: Sequence[Dim], value: Tensor | None, ax
         raise ShapeError(f"the pads are {pads}, but must be two for each of {len(positions)} axes.")
     sides = dict(zip(positions, zip(pads, pads[len(positions) :], strict=False), strict=True))
     pairs = [sides.get(axis, (0, 0)) for axis in range(x.ndim)]
-    if not all(dims.at_most(0, side) for side in pads):
-        x = x[
-            tuple(slice(-dims.minimum(a, 0), n + dims.minimum(b, 0)) for (a, b), n in zip(pairs, x.shape, strict=True))
-        ]
     widths = [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in pairs]
     if mode == "constant":
-        return _filled(call, x, widths, value) if x.ndim else x
+        return _cropped(_filled(call, x, widths, value), pairs) if x.ndim else x
+    x = _cropped(x, pairs)
     source = one_of("mode", mode, {"constant": _edge, "edge": _edge, "reflect": _reflected, "wrap": _wrapped})
     for axis, (before, after) in enumerate(widths):
         extent = x.shape[axis]
@@ -55,6 +52,15 @@ def _padded(call: Call, x: Tensor, pads: Sequence[Dim], value: Tensor | None, ax
         else:
             x = take(x, source(call.graph.arange(before + extent + after) - before, extent), axis)
     return x
+
+
+def _cropped(x: Tensor, pads: Sequence[tuple[Dim, Dim]]) -> Tensor:
+    """`x` without what the negative ones among `pads` take away."""
+    cuts = [(-dims.minimum(before, 0), -dims.minimum(after, 0)) for before, after in pads]
+    if any(dims.at_most(extent + 1, sum(cut)) for cut, extent in zip(cuts, x.shape, strict=True)):
+        raise ShapeError(f"the pads {pads} take away more than shape {x.shape} has.")
+    kept = tuple(slice(before, extent - after) for (before, after), extent in zip(cuts, x.shape, strict=True))
+    return x[kept] if any(map(any, cuts)) else x
 
 
 def _filled(call: Call, x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Tensor | None) -> Tensor:

@@ -42,12 +42,15 @@ def _extreme(method: Callable[..., Tensor], end: int) -> Reduction:
     return reduction
 
 
-def norm(x: Tensor, axes: Ints, keepdims: bool, p: float = 2) -> Tensor:
-    """The `p`-norm. Where it is 0, so is its gradient."""
-    x = widened(x)
-    powers = _total(x * x if p == 2 else abs(x) ** p, axes, keepdims)
+def root(powers: Tensor, p: float) -> Tensor:
+    """The `p`th root. Where it is 0, so is its gradient."""
     empty = powers == 0
     return powers if p == 1 else functions.where(empty, 0, functions.where(empty, 1, powers) ** (1 / p))
+
+
+def norm(x: Tensor, axes: Ints, keepdims: bool, p: float = 2) -> Tensor:
+    x = widened(x)
+    return root(_total(x * x if p == 2 else abs(x) ** p, axes, keepdims), p)
 
 
 REDUCTIONS: Mapping[str, Reduction] = {
@@ -60,7 +63,7 @@ REDUCTIONS: Mapping[str, Reduction] = {
     "ReduceL2": norm,
     "ReduceSumSquare": lambda x, axes, keepdims: _total(functions.square(widened(x)), axes, keepdims),
     "ReduceLogSum": lambda x, axes, keepdims: functions.log(_total(widened(x), axes, keepdims)),
-    "ReduceLogSumExp": lambda x, axes, keepdims: logsumexp(x, axes, keepdims=keepdims),
+    "ReduceLogSumExp": _extreme(logsumexp, 0),
 }
 
 

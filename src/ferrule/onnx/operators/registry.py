@@ -26,6 +26,9 @@ Steps = Generator["Steps", Any, Sequence[Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")
 
+STANDARD_BODY: Sequence[Any] = ()
+"""What an operator returns for a node that it leaves to the body which the standard gives."""
+
 
 class NotKnownError(UnsupportedError):
     """A value that decides a shape or a branch is not known at import. It depends on `inputs` and named `axes`."""

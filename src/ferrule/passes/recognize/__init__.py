@@ -9,7 +9,7 @@ rounding.
 from ferrule.core.dtypes import working_type
 from ferrule.ir.value import Value, ancestry
 from ferrule.ir.views import require
-from ferrule.passes.recognize.activations import activation, softmax
+from ferrule.passes.recognize.activations import activation, log_softmax, softmax
 from ferrule.passes.recognize.attention import attention
 from ferrule.passes.recognize.normalization import affine, normalization
 from ferrule.passes.recognize.polynomials import ARITHMETIC, nearby
@@ -18,6 +18,8 @@ from ferrule.passes.recognize.rotary import rotary
 
 def recognize(value: Value) -> Value:
     """`value` as a composite, if it is the last step of one."""
+    if value.dtype.is_float and (logarithms := log_softmax(value)):
+        return _with_requirements(logarithms, value)
     # Each step of a 16-bit formula rounds and may overflow, which one composite would not repeat.
     if not value.dtype.is_float or working_type(value.dtype) is not value.dtype:
         return value
