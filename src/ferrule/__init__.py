@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ferrule import lang, layers, optimizers
+from ferrule import kernels, lang, layers, optimizers
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import (
     ArgumentError,
@@ -183,6 +183,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "kernels",
     "lang",
     "layers",
     "load_gguf",

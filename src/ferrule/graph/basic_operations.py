@@ -37,10 +37,7 @@ def _matmul(context: Context, a: Value, b: Value) -> Value:
 
 @operation("reshape")
 def _reshape(context: Context, x: Value, *, shape: Shape) -> Value:
-    given = dims.product(length for length in shape if length != -1)
-    if shape.count(-1) > 1 or (-1 in shape and given == 0):
-        raise ShapeError(f"cannot reshape {x.shape} to {shape}: the length that -1 stands for is ambiguous.")
-    return views.reshape(x, (x.size // given if length == -1 else length for length in shape))
+    return views.reshape(x, views.filled_shape(x.shape, shape))
 
 
 @operation("assume_shape")

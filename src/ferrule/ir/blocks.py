@@ -39,6 +39,11 @@ def blocks_of(shape: Shape, entries: Shape, noun: str) -> Blocks:
     return tuple(map(block, shape, entries or (1,) * len(shape)))
 
 
+def entries_of(shape: Shape, blocks: Blocks) -> Shape:
+    """How many `blocks` there are along each axis of `shape`."""
+    return tuple(dims.ceildiv(length, block) if block else 1 for length, block in zip(shape, blocks, strict=True))
+
+
 def spread(x: Value, shape: Shape, blocks: Blocks | None = None, noun: str = "scale") -> Value:
     """`x` with each entry repeated over its block of `shape`: y[i] = x[i // blocks]. The last block may be short.
 
@@ -50,10 +55,7 @@ def spread(x: Value, shape: Shape, blocks: Blocks | None = None, noun: str = "sc
     blocks = blocks_of(shape, x.shape[: len(shape)], noun) if blocks is None else blocks
     if len(blocks) != len(shape):
         raise ShapeError(f"block_shape is {blocks}, but must have a length for each axis of {shape}.")
-    entries = (
-        *(dims.ceildiv(length, block) if block else 1 for length, block in zip(shape, blocks, strict=True)),
-        *own,
-    )
+    entries = entries_of(shape, blocks) + own
     message = f"the {noun} has shape {x.shape}, but shape {shape} in blocks of {blocks} needs one of shape {entries}."
     x = assume_shape(x, entries, message)
     for axis, block in enumerate(blocks):
@@ -62,14 +64,18 @@ def spread(x: Value, shape: Shape, blocks: Blocks | None = None, noun: str = "sc
     return broadcast(x if x.shape == covered else Slice((0,) * x.ndim, (1,) * x.ndim, covered)(x), shape + own)
 
 
+def check_rank(x: Value, shape: Shape, noun: str) -> None:
+    if x.ndim not in (0, len(shape)):
+        raise ShapeError(f"the {noun} has shape {x.shape}, but must be a scalar or have the rank of {shape}.")
+
+
 def dequantize_affine(
     codes: Value, scale: Value, zero_point: Value | None, minimum: Value | None, blocks: Blocks | None = None
 ) -> Value:
     """scale * (codes - zero_point) + minimum, in float32. All but the codes are `spread` over `blocks`."""
 
     def each(x: Value, noun: str) -> Value:
-        if x.ndim not in (0, codes.ndim):
-            raise ShapeError(f"the {noun} has shape {x.shape}, but must be a scalar or have the rank of {codes.shape}.")
+        check_rank(x, codes.shape, noun)
         return spread(cast(x, DataType.FLOAT32), codes.shape, blocks, noun)
 
     y = cast(codes, DataType.FLOAT32)

@@ -247,6 +247,14 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
     return x if shape == x.shape else Reshape(shape)(x)
 
 
+def filled_shape(source: Shape, shape: Shape) -> Shape:
+    """`shape`, with the length that its -1 stands for if it is to hold as many elements as `source`."""
+    given = dims.product(length for length in shape if length != -1)
+    if shape.count(-1) > 1 or (-1 in shape and given == 0):
+        raise ShapeError(f"cannot reshape {source} to {shape}: the length that -1 stands for is ambiguous.")
+    return tuple(dims.product(source) // given if length == -1 else length for length in shape)
+
+
 def transpose(x: Value, order: Iterable[int]) -> Value:
     order = tuple(order)
     return x if order == tuple(range(x.ndim)) else Transpose(order)(x)

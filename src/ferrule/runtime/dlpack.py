@@ -57,6 +57,13 @@ class _Memory:
         }
 
 
+def host_view(
+    owner: object, address: int, shape: tuple[int, ...], dtype: DataType, strides: tuple[int, ...] | None
+) -> HostArray:
+    """The memory at `address` as an array that keeps `owner` alive. `strides` count elements."""
+    return np.asarray(_Memory(owner, address, shape, dtype.itemsize, strides or None)).view(dtype.numpy)
+
+
 def consume(source: Any, gpu: int | None, stream: int | None) -> Data:
     """The memory of `source`, which is on the host or on `gpu`, ready to be read on `stream`."""
     device_type, number = source.__dlpack_device__()
@@ -78,7 +85,7 @@ def consume(source: Any, gpu: int | None, stream: int | None) -> Data:
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if on_host:
-        return np.asarray(_Memory(capsule, address, shape, dtype.itemsize, strides or None)).view(dtype.numpy)
+        return host_view(capsule, address, shape, dtype, strides)
     return DeviceArray(address, shape, dtype, number, capsule, None if _is_row_major(shape, strides) else strides)
 
 

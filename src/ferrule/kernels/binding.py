@@ -1,0 +1,164 @@
+"""From a kernel and the arrangements of its arrays to the plan that serves them, and its arguments."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from operator import or_
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ferrule.core.dims import Shape
+from ferrule.core.dtypes import DataType
+from ferrule.core.settings import Settings
+from ferrule.ir.elementwise import cast
+from ferrule.ir.function import Function
+from ferrule.ir.joining import section
+from ferrule.ir.layout import Result
+from ferrule.ir.leaves import Input
+from ferrule.ir.value import TensorType, originating
+from ferrule.ir.views import assume_shape, reshape
+from ferrule.kernels.access import Access, Unknowns
+from ferrule.kernels.arrangement import Arrangement, dense
+from ferrule.kernels.array import Array, over
+from ferrule.kernels.operand import lowest_bits
+from ferrule.runtime.device import Device
+from ferrule.runtime.direct import DirectPlan, Run, allocate_bytes
+from ferrule.target.backend import Backend
+from ferrule.target.program import Space
+
+if TYPE_CHECKING:
+    from ferrule.kernels.multiary import MultiaryKernel
+
+MOST_PLANS = 256
+UNALIGNED_BYTES = 2**16  # Up to this size, aligning a result on the CPU takes longer than it saves.
+
+
+class Place(NamedTuple):
+    """Where, and under which settings, kernels run."""
+
+    device: Device
+    backend: Backend
+    threads: int
+    settings: Settings
+
+
+class Binding:
+    """A kernel's plan at the sizes of one call. `run` takes the addresses of the sources and of the `result`."""
+
+    def __init__(self, run: Run, sources: Sequence[Arrangement], result: Arrangement, place: Place) -> None:
+        self.run, self.result, self._place = run, result, place
+        self.spans = [source.span for source in sources]
+        self.span = result.span
+        self._is_small = place.backend.gpu is None and self.span[1] <= UNALIGNED_BYTES
+
+    def allocate(self) -> Array:
+        """A destination with arbitrary contents, except that any spare bits are 0."""
+        (device, backend, *_), nbytes = self._place, self.span[1]
+        memory = np.empty(nbytes, np.uint8) if self._is_small else allocate_bytes(backend, nbytes)
+        array = over(getattr(memory, "owner", memory), backend.address_of(memory), self.result, device)
+        if self.result.dtype.bits < 8 and nbytes:
+            backend.upload(np.zeros(1, np.uint8), array._view(dense(DataType.UINT8, (1,)), nbytes - 1)._span())
+        return array
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """All that a plan depends on. `kernel` is compared by its `key`."""
+
+    key: Hashable
+    sources: tuple[Access, ...]
+    destination: Access | None
+    dtype: DataType
+    place: Place
+
+
+_plans: dict[_Variant, DirectPlan] = {}
+
+
+def bind(kernel: MultiaryKernel, sources: Sequence[Arrangement], destination: Arrangement, place: Place) -> Run:
+    """What computes `destination`, whose shape is that of the kernel's result."""
+    if destination.size == 0:
+        return lambda addresses: None
+    if destination.dtype.bits < 8:
+        return _packing(lambda codes: _bind(kernel, sources, codes, destination.dtype, place), destination, place)
+    return _bind(kernel, sources, destination, destination.dtype, place)
+
+
+def _bind(
+    kernel: MultiaryKernel, sources: Sequence[Arrangement], destination: Arrangement, dtype: DataType, place: Place
+) -> Run:
+    unknowns = Unknowns()
+    general, shapes = kernel._typed([source.dtype for source in sources])._generalize(unknowns, [source.shape for source in sources])
+    accesses = tuple(Access.to(source, shape, unknowns) for source, shape in zip(sources, shapes, strict=True))
+    target = None
+    if not destination.is_contiguous:  # Only its strides matter here, and any shape that has no 1 keeps them all.
+        target = Access.to(destination, (0,) * len(destination.shape), unknowns, any_order=False)
+    variant = _Variant(general._key(), accesses, target, dtype, place)
+    if (plan := _plans.pop(variant, None)) is None:
+        start = time.perf_counter()
+        plan = DirectPlan(_function(general, variant), *place[1:])
+        kernel._note(f"compiled {len(plan.program.step)} launches in {time.perf_counter() - start:.3f} s")
+    _plans[variant] = plan
+    forget_oldest(_plans, MOST_PLANS)
+    kernel._note(f"uses the plan for {', '.join(map(str, accesses))}, into {target or f'{dtype} contiguous'}")
+    run, shift = plan.at(unknowns.sizes), destination.offset * destination.dtype.itemsize
+    return (lambda addresses: run([*addresses[:-1], addresses[-1] + shift])) if shift else run
+
+
+def forget_oldest(recent: dict[Any, Any], most: int) -> None:
+    if len(recent) > most:
+        recent.pop(next(iter(recent.copy())), None)
+
+
+def _function(kernel: MultiaryKernel, variant: _Variant) -> Function:
+    shapes = kernel._deduced([(access.shape, access.dtype) for access in variant.sources])
+    sources = [replace(access, shape=shape) for access, shape in zip(variant.sources, shapes, strict=True)]
+    with originating(type(kernel).__name__):
+        y = kernel._trace([access.read(number) for number, access in enumerate(sources)]).converted(variant.dtype)
+    inputs, layout = tuple(access.type for access in sources), variant.destination and variant.destination.layout
+    function = Function(inputs, (), (y,), precision=kernel._precision)
+    if function.checks:  # As a state, the destination is written only if they all hold.
+        return replace(function, states=(y.type,), outputs=(), updates={0: Result(Space.STATE, 0, layout)(y)})
+    return replace(function, outputs=(Result(Space.OUTPUT, 0, layout)(y),))
+
+
+def _packing(bind_codes: Callable[[Arrangement], Run], destination: Arrangement, place: Place) -> Run:
+    """Elements that share a byte cannot be written one by one. So the destination's bytes are unpacked, the kernel
+    writes among those codes, and all are packed again."""
+    dtype, (low, high) = destination.dtype, destination.span
+    count = 8 // dtype.bits
+    run = bind_codes(destination._replace(dtype=dtype.carrier))
+    unknowns = Unknowns()
+    unpack, pack = (plan.at(unknowns.sizes) for plan in _packers(unknowns.shape([high - low]), dtype, place))
+    has_neighbours = destination.size < (high - low) * count or destination.overlaps_itself()
+
+    def run_packed(addresses: list[int]) -> None:
+        *sources, address = addresses
+        codes = allocate_bytes(place.backend, (high - low) * count)
+        start = place.backend.address_of(codes)
+        if has_neighbours:
+            unpack([address + low, start])
+        run([*sources, start - low * count])
+        pack([start, address + low])
+
+    return run_packed
+
+
+@lru_cache(maxsize=16)
+def _packers(shape: Shape, dtype: DataType, place: Place) -> list[DirectPlan]:
+    """Plans that unpack bytes of `shape` into a code for each byte, and that pack those."""
+    bits, count = dtype.bits, 8 // dtype.bits
+    unpacked = Access(dtype, (shape[0] * count,), (0,), (1,))
+    # Each word of codes gives one byte.
+    words = TensorType(shape, DataType(f"uint{8 * count}"))
+    x = Input(0, words)()
+    packed = reduce(or_, (((x >> (8 * n)) & (2**bits - 1)) << (bits * n) for n in range(count)))
+    functions = (
+        Function((unpacked.type,), (), (unpacked.read(0).value,)),
+        Function((words,), (), (cast(packed, DataType.UINT8),)),
+    )
+    return [DirectPlan(function, *place[1:]) for function in functions]

@@ -1,0 +1,338 @@
+"""Kernels that compute one array from several, and the steps of an encode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, Self
+
+from ferrule.core.arguments import flag
+from ferrule.core.dims import Shape
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, ShapeError, blaming
+from ferrule.core.precision import Precision
+from ferrule.graph.tensor import Tensor
+from ferrule.ir.leaves import Input
+from ferrule.ir.value import TensorType
+from ferrule.kernels.access import Unknowns
+from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
+from ferrule.kernels.array import Array, as_array, shared
+from ferrule.kernels.binding import Binding, bind, forget_oldest
+from ferrule.kernels.choices import EdgeMode, KernelOptions
+from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wait_for_committed
+from ferrule.kernels.descriptor import ArrayDescriptor
+from ferrule.kernels.nodes import add_node
+from ferrule.kernels.operand import Operand, scalar
+from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
+from ferrule.kernels.state import GradientState
+from ferrule.kernels.temporary import ordinary_allocator
+from ferrule.kernels.window import PLAIN, Window
+from ferrule.quantization.array import QuantizedArray
+
+MOST_BINDINGS = 256
+GROUPED, UNCHECKED = KernelOptions.INSERT_DEBUG_GROUPS.value, KernelOptions.SKIP_API_VALIDATION.value
+
+Signature = tuple[Shape, DataType]
+
+
+@lru_cache(maxsize=MOST_BINDINGS)
+def _bindings_of(key: Hashable) -> dict[Hashable, Binding]:
+    """Equal kernels share what they have worked out."""
+    return {}
+
+
+class MultiaryKernel(MultiaryBase):
+    """A kernel that computes one array from a list of sources.
+
+    A source is an array of Ferrule's, of NumPy's or with DLPack, with any strides; so is a destination. A kernel on a
+    GPU copies the sources that are on the host.
+    """
+
+    _state_type: ClassVar[type[GradientState]] = GradientState
+    _converts: ClassVar[bool] = False
+    """Whether a destination may have any type. Otherwise only a float result may go into another float type."""
+
+    def __call__(self, *sources: Any, destination: Any = None, return_state: bool = False) -> Any:
+        """Encode, commit and wait. Returns the destination, or with `return_state` also the gradient state.
+
+        If a source is a graph's tensor, the result is too: the kernel adds a node, and other sources become constants.
+        """
+        try:
+            result = self._call(sources, destination)
+            if not return_state:
+                return result
+            self._fill(state := self._state_type(), sources, destination, None)
+            return result, state
+        except FerruleError as error:
+            error.culprit = error.culprit or self._name
+            raise
+
+    def _call(self, sources: Sequence[Any], destination: Any) -> Any:
+        kernel, parts = self._expand(sources)
+        for source in parts:
+            if isinstance(source, Tensor):
+                if destination is not None:
+                    raise ArgumentError("a kernel on a graph's tensors returns a tensor, and takes no destination.")
+                return kernel._add_node(parts)
+        if self._allocator is not ordinary_allocator or int(self._options) & GROUPED:
+            cmd = CommandBuffer(self.device)
+            result = self.encode(cmd, sources, destination)
+            result._check_host_access()
+            cmd.commit()
+            cmd.wait_until_completed()
+            return result
+        result, step = kernel._prepare(parts, destination, None)
+        wait_for_committed()
+        step()
+        return result
+
+    def encode(
+        self,
+        cmd: CommandBuffer,
+        sources: Any,
+        destination: Any = None,
+        *,
+        result_state: GradientState | None = None,
+        return_state: bool = False,
+        state_is_temporary: bool = False,
+        encoder: Encoder | None = None,
+    ) -> Any:
+        """Record the work in `cmd`, with the properties as they are now. `sources` is a list, or the only source.
+
+        Returns the destination, from `destination_allocator` if none is given; or with `return_state`, it and a
+        gradient state. A `result_state` is filled in.
+        """
+        with blaming(self._name):
+            checked_buffer(cmd, encoder)
+            if cmd.device != self.device:
+                raise DeviceError(f"the kernel is for {self.device}, but the command buffer is for {cmd.device}.")
+            if result_state is not None and type(result_state) not in (GradientState, self._state_type):
+                raise DataTypeError(f"result_state must be a {self._state_type.__name__}, but is {result_state!r}.")
+            state = result_state or (self._state_type() if flag("return_state", return_state) else None)
+            if flag("state_is_temporary", state_is_temporary) and state is None:
+                raise ArgumentError("state_is_temporary needs return_state or a result_state.")
+            kernel, parts = self._expand(sources := listed(sources))
+            result, step = kernel._prepare(parts, destination, cmd)
+            if state is not None:
+                self._fill(state, sources, destination, cmd if state_is_temporary else None)
+        cmd._add(self._name, step, grouped=bool(self._options & GROUPED))
+        for lease in {source._lease for source in parts if isinstance(source, Array) and source._lease}:
+            lease.set(lease.count - 1)
+        return (result, state) if return_state else result
+
+    def destination_descriptor(self, sources: Any, state: GradientState | None = None) -> ArrayDescriptor:
+        """The type and shape of the result for `sources`, which may be descriptors. Nothing runs.
+
+        With a `state`, the properties are those that it recorded.
+        """
+        with blaming(self._name):
+            if state is not None:
+                check_state(state, type(self))
+            kernel, parts = (self if state is None else state._forward)._expand(listed(sources))
+            shape, dtype = kernel._describe(list(map(signature_of, parts)))
+            return ArrayDescriptor(dtype, checked_shape(shape))
+
+    def result_state(self, sources: Any, source_states: Any = None, destination: Any = None) -> GradientState:
+        """The gradient state of a call with these arrays, descriptors or tensors.
+
+        A state describes one call alone, so the `source_states` are only checked to be states.
+        """
+        with blaming(self._name):
+            for state in listed(source_states or ()):
+                if state is not None:
+                    check_state(state, MultiaryKernel)
+            kernel, parts = self._expand(sources := listed(sources))
+            kernel._describe(list(map(signature_of, parts)))
+            state = self._state_type()
+            self._fill(state, sources, destination, None)
+            return state
+
+    # What a kind of kernel supplies
+
+    def _define(self, sources: Sequence[Operand]) -> Operand:
+        """The result in the IR. This is also the shape rule, and refuses sources that do not suit.
+
+        It sees the sizes of a call, the named axes of a graph, or what `_generalize` gave.
+        """
+        raise DataTypeError(f"{type(self).__name__} is a base of kernels, and computes nothing itself.")
+
+    def _typed(self, dtypes: Sequence[DataType]) -> Self:
+        """The kernel with whatever it infers from its sources' types made explicit, for `_generalize`."""
+        return self
+
+    def _generalize(self, unknowns: Unknowns, shapes: Sequence[tuple[int, ...]]) -> tuple[Self, Sequence[Shape]]:
+        """The kernel and the sources' `shapes`, with symbols for all that should not take a new plan."""
+        return self, unknowns.alike(shapes)
+
+    def _deduced(self, sources: Sequence[Signature]) -> Sequence[Shape]:
+        """The shapes from `_generalize`, with any filled in that it takes a trace to know."""
+        return [shape for shape, _ in sources]
+
+    def _expand(self, sources: Sequence[Any]) -> tuple[MultiaryKernel, Sequence[Any]]:
+        """A kernel and sources that do the same, with each source that stands for several replaced by those."""
+        return self, sources
+
+    def _fitted(self, shape: tuple[int, ...]) -> Self:
+        """The kernel for a destination of `shape`, if a destination sets the lengths of its result."""
+        return self
+
+    def _clipped(self, destination: Arrangement) -> tuple[Self, Arrangement]:
+        """The part of `destination` that a fitted kernel writes, and the kernel whose whole result that is."""
+        return self, destination
+
+    def _seen(self, source: Operand, window: Window) -> Operand:
+        """`source` through its window."""
+        return source if window == PLAIN else window.read(source, window.walks(source.shape), self.edge_value)
+
+    def _overwritable(self, count: int) -> int | None:
+        """Which of `count` sources the destination may be."""
+        return None
+
+    def _add_node(self, sources: Sequence[Any]) -> Tensor:
+        return add_node(self, sources)
+
+    @property
+    def _precision(self) -> Precision:
+        return Precision.TF32 if KernelOptions.ALLOW_REDUCED_PRECISION in self._options else Precision.FLOAT32
+
+    # The steps of an encode
+
+    def _trace(self, sources: Sequence[Operand]) -> Operand:
+        """The result of `sources`, each seen through its window."""
+        self._check_count(len(sources))
+        return self._define([self._seen(source, self._window(number)) for number, source in enumerate(sources)])
+
+    def _describe(self, sources: Sequence[Signature]) -> Signature:
+        types = [TensorType(shape, dtype.carrier) for shape, dtype in sources]
+        result = self._trace([Operand(Input(n, types[n])(), dtype) for n, (_, dtype) in enumerate(sources)])
+        return result.shape, result.dtype
+
+    def _fill(self, state: GradientState, sources: Sequence[Any], destination: Any, cmd: CommandBuffer | None) -> None:
+        kernel = self if destination is None else self._fitted(checked_shape(signature_of(destination)[0]))
+        state._fill(kernel, list(map(signature_of, sources)), cmd)
+
+    def _prepare(
+        self, sources: Sequence[Any], destination: Any, cmd: CommandBuffer | None
+    ) -> tuple[Array, Callable[[], None]]:
+        """The destination, and what computes it. Every check but those of the values is made here."""
+        device = self.device
+        uploads: list[tuple[Array, Array]] = []
+        arrays = []
+        for source in sources:
+            array = shared(source)
+            if array is None or array._lease or array._device._gpu != device._gpu:
+                array = self._admit(source, cmd, uploads)
+            arrays.append(array)
+        arrangements = tuple([array._arrangement for array in arrays])
+        if destination is None and self._allocator is not ordinary_allocator:
+            assert cmd is not None
+            shape, dtype = self._describe([(x.shape, x.dtype) for x in arrangements])
+            destination = self._allocator(cmd, ArrayDescriptor(dtype, checked_shape(shape)), self)
+            destination = Array.share(destination)
+        if destination is None:
+            binding = self._binding(arrangements, None)
+            result = binding.allocate()
+        else:
+            result = self._admit_destination(destination, cmd)
+            binding = self._binding(arrangements, result._arrangement)
+            if not int(self._options) & UNCHECKED:
+                self._check_apart(arrays, result, binding)
+        arrays.append(result)
+        run = binding.run
+
+        def step() -> None:
+            for source, copy in uploads:
+                copy._write(source._codes(wait=False), wait=False)
+            run([array._address for array in arrays])
+
+        return result, step
+
+    def _admit(self, source: Any, cmd: CommandBuffer | None, uploads: list[tuple[Array, Array]]) -> Array:
+        """A source that is temporary, or is not yet an array on the kernel's device."""
+        if isinstance(source, Tensor | QuantizedArray | ArrayDescriptor):
+            raise DataTypeError(f"a {type(source).__name__} cannot be a source here.")
+        array = as_array(source)
+        if array._lease:
+            array._lease.check(cmd)
+        if array.device == self.device:
+            if array is not source:
+                self._note(f"copies a {type(source).__name__}, whose memory it cannot read as it is")
+            return array
+        if array.device._gpu is not None:
+            raise DeviceError(f"a source is on {array.device}, but the kernel is for {self.device}.")
+        self._note(f"copies a source of shape {array.shape} to {self.device}")
+        uploads.append((array, Array(self.device, array.descriptor())))
+        return uploads[-1][1]
+
+    def _admit_destination(self, destination: Any, cmd: CommandBuffer | None) -> Array:
+        array = Array.share(destination)
+        if array._lease:
+            array._lease.check(cmd)
+        if array._device._gpu != self.device._gpu:
+            raise DeviceError(f"the destination is on {array.device}, but the kernel is for {self.device}.")
+        if not array._is_writable:
+            raise ArgumentError("the destination is read-only.")
+        return array
+
+    def _check_apart(self, sources: Sequence[Array], destination: Array, binding: Binding) -> None:
+        address, arrangement, (low, high) = destination._address, destination._arrangement, binding.span
+        for number, (source, (first, last)) in enumerate(zip(sources, binding.spans, strict=True)):
+            if source._address + first >= address + high or source._address + last <= address + low:
+                continue
+            same = (source._address, source._arrangement) == (address, arrangement)
+            if same and number == self._overwritable(len(sources)):
+                continue
+            if overlap(source._arrangement, source._address, arrangement, address):
+                raise ArgumentError(f"the destination overlaps source {number}. Write to another array.")
+
+    def _binding(self, sources: tuple[Arrangement, ...], destination: Arrangement | None) -> Binding:
+        bindings: dict[Hashable, Binding] | None = self._memo.get("bindings")
+        if bindings is None:
+            bindings = self._memo["bindings"] = _bindings_of((self._key(), self._options, self._place()))
+        binding = bindings.get((sources, destination))
+        if binding is None:
+            binding = bindings[sources, destination] = self._bind(sources, destination)
+            forget_oldest(bindings, MOST_BINDINGS)
+        return binding
+
+    def _bind(self, sources: Sequence[Arrangement], destination: Arrangement | None) -> Binding:
+        kernel = self if destination is None else self._fitted(destination.shape)
+        shape, dtype = kernel._describe([(source.shape, source.dtype) for source in sources])
+        result = destination or dense(dtype, checked_shape(shape))
+        if result.shape != shape:
+            raise ShapeError(f"the destination has shape {result.shape}, but the result has shape {shape}.")
+        if result.dtype is not dtype and not (self._converts or (dtype.is_float and result.dtype.is_float)):
+            raise DataTypeError(f"the destination holds {result.dtype}, but the result is {dtype}.")
+        if not self._options & UNCHECKED and result.overlaps_itself():
+            raise ArgumentError(f"the destination overlaps itself: shape {result.shape} has strides {result.strides}.")
+        kernel, part = (kernel, result) if destination is None else kernel._clipped(result)
+        place = self._place()
+        return Binding(bind(kernel, sources, part, place), sources, result, place)
+
+
+class UnaryKernel(UnarySource, MultiaryKernel):
+    """A kernel of one source, whose window is its `offsets`, `strides`, `kernel_sizes`, `dilation_rates` and
+    `edge_mode`."""
+
+
+class BinaryKernel(BinarySources, MultiaryKernel):
+    """A kernel of a primary and a secondary source, whose windows are its `primary_offsets`, `secondary_strides`
+    and so on."""
+
+
+def listed(sources: Any) -> Sequence[Any]:
+    return sources if isinstance(sources, list | tuple) else [sources]
+
+
+def signature_of(source: Any) -> Signature:
+    if isinstance(source, QuantizedArray):
+        return source.shape, DataType.FLOAT32
+    described = source if isinstance(source, Tensor | ArrayDescriptor) else as_array(source)
+    return described.shape, described.dtype
+
+
+def check_state(state: object, kind: type[MultiaryKernel]) -> None:
+    if not isinstance(state, GradientState):
+        raise DataTypeError(f"expected a GradientState, but got {state!r}.")
+    if not isinstance(state._forward, kind):
+        raise ArgumentError(f"the state is that of a {type(state._forward).__name__}, not of a {kind.__name__}.")

@@ -1,0 +1,76 @@
+"""A program that serves all sizes, and works on its caller's memory where that lies."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from ferrule.core import dims
+from ferrule.core.dtypes import DataType
+from ferrule.core.errors import OutOfMemoryError, OutOfRangeError
+from ferrule.core.locks import Lock
+from ferrule.core.settings import Optimization, Settings
+from ferrule.ir.checks import CheckRange
+from ferrule.ir.function import Function
+from ferrule.runtime.compiling import compile_function
+from ferrule.target.backend import Backend, Data
+from ferrule.target.program import Slot, Space, aligned
+
+KEPT_BYTES = 2**16  # Working memory up to this size stays with its sizes. More is allocated for each run.
+
+Run = Callable[[list[int]], None]
+"""Takes the address of each input, and then that of the result."""
+
+
+def allocate_bytes(backend: Backend, nbytes: int) -> Data:
+    try:
+        return backend.allocate((nbytes,), DataType.UINT8)
+    except (MemoryError, ValueError) as error:
+        raise OutOfMemoryError(f"{nbytes:,} bytes are needed, but {backend.name} does not have them free.") from error
+
+
+class DirectPlan:
+    """`function` has one result: an output, or a new state, which a run that fails a check leaves unwritten.
+
+    Its symbols have their ranges already, which may be open.
+    """
+
+    def __init__(self, function: Function, backend: Backend, threads: int, settings: Settings) -> None:
+        settings = replace(settings, disabled=settings.disabled | {Optimization.PREPARE})
+        self.program = compile_function(function, {}, backend.compiler, settings)
+        # No memory is set aside for what the caller brings.
+        self._loaded = backend.load(replace(self.program, input_bytes=(), output_bytes=()), threads)
+        self._backend, self._checks, self._lock = backend, function.checks, Lock()
+        self._slots = [
+            *(Slot(Space.INPUT, number) for number in range(len(function.inputs))),
+            Slot(Space.OUTPUT if function.outputs else Space.STATE),
+            Slot(Space.ARENA),
+            *(Slot(Space.OPEN, number) for number in range(len(self.program.open_bytes))),
+        ]
+
+    def at(self, sizes: Mapping[str, int]) -> Run:
+        """What runs the program at `sizes`, and waits for it."""
+        backend, lock, call = self._backend, self._lock, self._loaded.direct(sizes, self._slots)
+        needs = [self.program.arena_bytes, *(dims.evaluate(nbytes, sizes) for nbytes in self.program.open_bytes)]
+        *offsets, total = accumulate(map(aligned, needs), initial=0)
+
+        def working_memory() -> tuple[Data, list[int]]:
+            memory = allocate_bytes(backend, total)
+            start = backend.address_of(memory)
+            return memory, [start + offset for offset in offsets]
+
+        kept = working_memory() if total <= KEPT_BYTES else None
+
+        def run(addresses: list[int]) -> None:
+            working = kept or working_memory()
+            with lock.held:
+                failed, witness = call(addresses + working[1])
+            if failed:
+                raise _failure(self._checks[failed - 1].op, witness, sizes)
+
+        return run
+
+
+def _failure(check: object, witness: int, sizes: Mapping[str, int]) -> OutOfRangeError:
+    assert isinstance(check, CheckRange)
+    low, high = dims.evaluate(check.low, sizes), dims.evaluate(check.high, sizes)
+    return OutOfRangeError(f"{check.noun} {witness} is not in the range from {low} to {high - 1}.")
