@@ -11,7 +11,13 @@ import ferrule as fr
 from ferrule import kernels as k
 from ferrule.runtime import direct
 
-PADS = {"zero": "constant", "constant": "constant", "clamp": "edge", "mirror": "reflect", "mirror_with_edge": "symmetric"}
+PADS = {
+    "zero": "constant",
+    "constant": "constant",
+    "clamp": "edge",
+    "mirror": "reflect",
+    "mirror_with_edge": "symmetric",
+}
 
 
 @pytest.fixture
@@ -32,7 +38,9 @@ def floats(values):
 
 def run_into_view(generator, kernel, sources, expected, layout=None, dtype=None):
     """The values that `kernel` writes into a view like `expected`, whose neighbours it must leave as they are."""
-    destination = view(generator, draw(generator, expected.shape, dtype or expected.dtype), kernel.device, layout, dtype)
+    destination = view(
+        generator, draw(generator, expected.shape, dtype or expected.dtype), kernel.device, layout, dtype
+    )
     before = np.array(destination.parent)
     assert kernel(*sources, destination=destination) is destination
     before[places(destination)] = destination.numpy()
@@ -97,7 +105,9 @@ def test_gather_matches_take(fenced, generator, dtype):
         indices = generator.integers(-x.shape[axis] * (kind[0] == "i"), x.shape[axis], 19).astype(kind)
         sources = view(generator, x, fenced, dtype=dtype), view(generator, indices, fenced)
         expected = np.take(x, indices, axis)
-        assert_same(run_into_view(generator, k.Gather(axis=axis, device=fenced), sources, expected, dtype=dtype), expected)
+        assert_same(
+            run_into_view(generator, k.Gather(axis=axis, device=fenced), sources, expected, dtype=dtype), expected
+        )
 
 
 @pytest.mark.parametrize("axis, dtype", [(0, "float32"), (1, "float16"), (-1, "float32")])
@@ -107,7 +117,9 @@ def test_gather_gradient_adds_duplicates(fenced, generator, axis, dtype):
     dy, expected = draw(generator, y.shape, dtype), np.zeros(x.shape)
     np.add.at(expected.swapaxes(0, axis), indices, np.float64(dy).swapaxes(0, axis))
     assert state.axis == axis
-    assert_close(k.GatherGradient(device=fenced)(x, indices, source_gradient=view(generator, dy, fenced), state=state), expected)
+    assert_close(
+        k.GatherGradient(device=fenced)(x, indices, source_gradient=view(generator, dy, fenced), state=state), expected
+    )
 
 
 def test_gather_examples_and_bad_indices(device):
@@ -142,9 +154,15 @@ def test_slices_crop_and_pad(fenced, generator, mode):
         offsets, shape = generator.integers(-6, 7, 2).tolist(), generator.integers(1, 11, 2).tolist()
         kernel = k.StridedSlice(offsets=offsets, strides=strides, edge_mode=mode, edge_value=-3, device=fenced)
         expected, picked = sliced(x, offsets, strides, shape, mode, -3)
-        assert_same(run_into_view(generator, kernel, [view(generator, x, fenced, "spaced")], expected, "spaced"), expected)
+        assert_same(
+            run_into_view(generator, kernel, [view(generator, x, fenced, "spaced")], expected, "spaced"), expected
+        )
         if dtype == "float32":
-            state, dy, total = kernel.result_state(x, None, expected), draw(generator, shape, dtype), np.zeros(x.size + 1)
+            state, dy, total = (
+                kernel.result_state(x, None, expected),
+                draw(generator, shape, dtype),
+                np.zeros(x.size + 1),
+            )
             np.add.at(total, picked, dy)
             gradient = k.StridedSliceGradient(device=fenced)(x, source_gradient=dy, state=state)
             assert_close(gradient, total[:-1].reshape(x.shape))
@@ -155,7 +173,13 @@ def test_slices_run_to_the_far_edge(device, generator):
     for offsets, strides in [(None, (-2, 3)), ((3, 1), (-2, 3)), ((None, 9), (-2, 3))]:
         expected = x[tuple(slice(o, None, s) for o, s in zip(offsets or (None, None), strides, strict=True))]
         assert_same(k.StridedSlice(offsets=offsets, strides=strides, device=device)(x), expected)
-    rows = {"zero": "0012300", "clamp": "1112333", "mirror": "3212321", "mirror_with_edge": "2112332", "constant": "9912399"}
+    rows = {
+        "zero": "0012300",
+        "clamp": "1112333",
+        "mirror": "3212321",
+        "mirror_with_edge": "2112332",
+        "constant": "9912399",
+    }
     for mode, expected in rows.items():
         kernel = k.StridedSlice(offsets=-2, shape=(7,), edge_mode=mode, edge_value=9, device=device)
         assert "".join(map(str, kernel([1, 2, 3]))) == expected
@@ -195,7 +219,27 @@ def test_offsets_beyond_32_bits(tmp_path):
     assert k.StridedSlice(strides=-(2**31) - 1, offsets=2**32 + 2, device="cpu")(data).numpy().tolist() == [4, 2, 1]
 
 
-EDGE_FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 7.9, -8.9, 300, 65519, 65520, 1e-7, 3e9, -3e19, np.inf, np.nan]
+EDGE_FLOATS = [
+    0,
+    -0.0,
+    0.5,
+    -0.5,
+    1,
+    -1,
+    1.5,
+    2.5,
+    -2.5,
+    7.9,
+    -8.9,
+    300,
+    65519,
+    65520,
+    1e-7,
+    3e9,
+    -3e19,
+    np.inf,
+    np.nan,
+]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +253,12 @@ EDGE_FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 7.9, -8.9, 300, 65519,
         ("snorm16", np.arange(-32767, 32768) / 32767, "float16", np.arange(-32767, 32768) / 32767),
         ("float32", EDGE_FLOATS, "float16", EDGE_FLOATS),
         ("float32", EDGE_FLOATS, "bfloat16", EDGE_FLOATS),
-        ("float64", [1 + 2**-11 + 2**-40, 1 + 2**-11, 1e300, -1e-300, np.nan], "float16", [1 + 2**-10, 1, np.inf, 0, np.nan]),
+        (
+            "float64",
+            [1 + 2**-11 + 2**-40, 1 + 2**-11, 1e300, -1e-300, np.nan],
+            "float16",
+            [1 + 2**-10, 1, np.inf, 0, np.nan],
+        ),
         ("int32", [2**24 + 2**16 + 1, -3], "bfloat16", [2**24 + 2**17, -3]),
         ("float32", EDGE_FLOATS, "int4", np.clip(np.trunc(np.nan_to_num(EDGE_FLOATS)), -8, 7)),
         ("float32", EDGE_FLOATS, "uint2", np.clip(np.trunc(np.nan_to_num(EDGE_FLOATS)), 0, 3)),
@@ -227,7 +276,9 @@ EDGE_FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 7.9, -8.9, 300, 65519,
 def test_conversions(device, source, values, dtype, expected):
     result = k.Array(device, k.ArrayDescriptor(dtype, (len(values),)))
     shown = fr.DataType(source).numpy
-    k.Identity(device=device)(view(np.random.default_rng(0), np.array(values).astype(shown), device, "contiguous", source), destination=result)
+    k.Identity(device=device)(
+        view(np.random.default_rng(0), np.array(values).astype(shown), device, "contiguous", source), destination=result
+    )
     assert_same(result, np.array(expected).astype(result.dtype.numpy))
 
 
@@ -283,7 +334,11 @@ def test_channel_formats_and_rgba(device):
 
 def test_a_new_size_compiles_nothing(device, generator, monkeypatch):
     def run_all(m, n, depth):
-        a, b, indices = draw(generator, (m, depth), "f4"), draw(generator, (n, depth), "f4"), generator.integers(0, m, n)
+        a, b, indices = (
+            draw(generator, (m, depth), "f4"),
+            draw(generator, (n, depth), "f4"),
+            generator.integers(0, m, n),
+        )
         on_device = k.Array.from_numpy(b, device=device)
         assert_close(k.MatrixMultiplication(alpha=m + 0.5, device=device)(a, on_device.T), (m + 0.5) * a @ b.T)
         assert_same(k.Gather(axis=0, device=device)(a, indices), a[indices])

@@ -77,7 +77,7 @@ class LaneChoice:
             return 0
         if stride == 2 and reads:
             return ALTERNATE_COST
-        return self._grid.strided_cost * (2 if stride is None or dims.bound(stride * stride) >= FAR**2 else 1)
+        return self._grid.strided_cost * (2 if stride is None or max(map(abs, dims.interval_of(stride))) >= FAR else 1)
 
     def _cost(self, axis: Axis) -> float:
         """About the instructions for each element."""

@@ -10,7 +10,6 @@ from ferrule.ir.value import TensorType, Value
 from ferrule.lang import kernel as lang
 
 
-
 @dataclass(frozen=True)
 class Bitcast(Inline):
     """The operand's bits as `dtype`, which has the same width: 32 or 64 bits."""

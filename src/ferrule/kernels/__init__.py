@@ -3,11 +3,22 @@
 from ferrule.kernels.array import Array
 from ferrule.kernels.choices import Aliasing, ChannelFormat, EdgeMode, KernelOptions, QuantizationScheme
 from ferrule.kernels.commands import CommandBuffer, CommandBufferStatus, Encoder
-from ferrule.kernels.dequantize import AffineDequantize, AffineInt4Dequantize, DequantizeGradient, LUTDequantize, VectorLUTDequantize
+from ferrule.kernels.dequantize import (
+    AffineDequantize,
+    AffineInt4Dequantize,
+    DequantizeGradient,
+    LUTDequantize,
+    VectorLUTDequantize,
+)
 from ferrule.kernels.descriptor import ArrayDescriptor
 from ferrule.kernels.gather import Gather, GatherGradient, GatherGradientState
 from ferrule.kernels.geometry import NO_CLIP, Offset, Origin, Region, ScaleTransform, Size
-from ferrule.kernels.gradients import BinaryPrimaryGradientKernel, BinarySecondaryGradientKernel, MultiaryGradientKernel, UnaryGradientKernel
+from ferrule.kernels.gradients import (
+    BinaryPrimaryGradientKernel,
+    BinarySecondaryGradientKernel,
+    MultiaryGradientKernel,
+    UnaryGradientKernel,
+)
 from ferrule.kernels.identity import Identity, IdentityGradient
 from ferrule.kernels.kernel import DeviceProvider, Kernel
 from ferrule.kernels.matmul import MatrixMultiplication, MatrixMultiplicationGradient
@@ -21,6 +32,7 @@ from ferrule.kernels.temporary import TemporaryArray, ordinary_allocator, tempor
 from ferrule.kernels.window import Window
 
 __all__ = [
+    "NO_CLIP",
     "AffineDequantize",
     "AffineInt4Dequantize",
     "AffineQuantizationDescriptor",
@@ -52,7 +64,6 @@ __all__ = [
     "MultiaryBase",
     "MultiaryGradientKernel",
     "MultiaryKernel",
-    "NO_CLIP",
     "Offset",
     "Origin",
     "QuantizationDescriptor",

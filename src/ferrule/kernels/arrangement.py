@@ -69,14 +69,18 @@ class Arrangement(NamedTuple):
     def reshaped(self, shape: tuple[int, ...]) -> Arrangement | None:
         """The same elements in the same order, if strides can describe them."""
         try:
-            return self._replace(shape=shape, strides=_phantom(1, self.shape, self.strides).reshape(shape, copy=False).strides)
+            return self._replace(
+                shape=shape, strides=_phantom(1, self.shape, self.strides).reshape(shape, copy=False).strides
+            )
         except ValueError:
             return None
 
     def overlaps_itself(self) -> bool:
         if self.size == 0:
             return False
-        axes = sorted((abs(stride), length) for length, stride in zip(self.shape, self.strides, strict=True) if length > 1)
+        axes = sorted(
+            (abs(stride), length) for length, stride in zip(self.shape, self.strides, strict=True) if length > 1
+        )
         covered = 1
         for stride, length in axes:
             if stride < covered:  # The axes interleave, which they may do without meeting.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
@@ -142,7 +141,9 @@ class Array(results.Array):
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Self:
         """A view of a contiguous array whose element `i` is `offset + sum(i * strides)` elements from its first."""
         if not self._arrangement.is_contiguous:
-            raise ArgumentError(f"as_strided needs a contiguous array, but shape {self.shape} has strides {self.strides}.")
+            raise ArgumentError(
+                f"as_strided needs a contiguous array, but shape {self.shape} has strides {self.strides}."
+            )
         shape, first = checked_shape(shape), self._arrangement.offset + integer("offset", offset)
         return self._view(Arrangement(self.dtype, shape, checked_strides(strides, shape), first))
 
@@ -151,7 +152,9 @@ class Array(results.Array):
         axis, start = axis_of(axis, self.ndim), integer("start", start, least=0)
         length, step = integer("length", length, least=0), integer("step", step)
         if length and not all(0 <= at < self.shape[axis] for at in (start, start + (length - 1) * step)):
-            raise OutOfRangeError(f"{length} elements from {start} on, {step} apart, leave axis {axis} of {self.shape}.")
+            raise OutOfRangeError(
+                f"{length} elements from {start} on, {step} apart, leave axis {axis} of {self.shape}."
+            )
         return self._view(self._arrangement.sliced(axis, start, length, step if length > 1 else 1))
 
     def transpose(self, *axes: int) -> Self:
@@ -227,7 +230,9 @@ class Array(results.Array):
         return super().__dlpack__(**options)
 
     def __repr__(self) -> str:
-        return super().__repr__() if self._lease is None else f"<TemporaryArray {self.shape}, {self.dtype}, {self.device}>"
+        return (
+            super().__repr__() if self._lease is None else f"<TemporaryArray {self.shape}, {self.dtype}, {self.device}>"
+        )
 
     # What the rest of the package uses
 
@@ -275,7 +280,9 @@ class Array(results.Array):
         """`arrangement` over this array of bytes, from `offset` on."""
         size = arrangement.dtype.itemsize
         if (self._address + integer("offset", offset, least=0)) % size:
-            raise ArgumentError(f"{arrangement.dtype} must start at a multiple of {size} bytes, but byte {offset} is not.")
+            raise ArgumentError(
+                f"{arrangement.dtype} must start at a multiple of {size} bytes, but byte {offset} is not."
+            )
         return self._view(arrangement, offset)
 
     def _in_buffer(self, buffer: Any, dtype: DataType | str | None, offset: int, rows: Sequence[int] | None) -> Array:
@@ -310,7 +317,9 @@ class Array(results.Array):
 
     def _slots(self) -> HostArray:
         span = self._span()
-        return host.slots_of(backend_of(self._device).download(span) if isinstance(span, DeviceArray) else span, self.dtype)
+        return host.slots_of(
+            backend_of(self._device).download(span) if isinstance(span, DeviceArray) else span, self.dtype
+        )
 
     def _codes(self, *, wait: bool = True) -> HostArray:
         if wait:
@@ -426,5 +435,3 @@ def as_array(source: Any) -> Array:
     array = Array(CPU, ArrayDescriptor(DataType(values.dtype), values.shape))
     array._write(values.astype(array.dtype.numpy).view(array.dtype.carrier.numpy), wait=False)
     return array
-
-

@@ -16,15 +16,12 @@ from ferrule.core.dtypes import DataType
 from ferrule.core.settings import Settings
 from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
-from ferrule.ir.joining import section
 from ferrule.ir.layout import Result
 from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType, originating
-from ferrule.ir.views import assume_shape, reshape
 from ferrule.kernels.access import Access, Unknowns
 from ferrule.kernels.arrangement import Arrangement, dense
 from ferrule.kernels.array import Array, over
-from ferrule.kernels.operand import lowest_bits
 from ferrule.runtime.device import Device
 from ferrule.runtime.direct import DirectPlan, Run, allocate_bytes
 from ferrule.target.backend import Backend
@@ -92,7 +89,9 @@ def _bind(
     kernel: MultiaryKernel, sources: Sequence[Arrangement], destination: Arrangement, dtype: DataType, place: Place
 ) -> Run:
     unknowns = Unknowns()
-    general, shapes = kernel._typed([source.dtype for source in sources])._generalize(unknowns, [source.shape for source in sources])
+    general, shapes = kernel._typed([source.dtype for source in sources])._generalize(
+        unknowns, [source.shape for source in sources]
+    )
     accesses = tuple(Access.to(source, shape, unknowns) for source, shape in zip(sources, shapes, strict=True))
     target = None
     if not destination.is_contiguous:  # Only its strides matter here, and any shape that has no 1 keeps them all.

@@ -40,7 +40,9 @@ class _Dequantize(MultiaryKernel, sealed=True):
             raise ArgumentError("expected codes and the sources that go with them, but got none.")
         descriptor = self._described(sources[0].dtype)
         if len(sources) != 1 + len(descriptor.extras):
-            raise ArgumentError(f"expected the sources {listing(['codes', *descriptor.extras])}, but got {len(sources)}.")
+            raise ArgumentError(
+                f"expected the sources {listing(['codes', *descriptor.extras])}, but got {len(sources)}."
+            )
         return descriptor._dequantize(sources[0], sources[1:])
 
     def _typed(self, dtypes: Sequence[DataType]) -> Self:

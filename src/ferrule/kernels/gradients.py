@@ -8,15 +8,11 @@ from typing import Any, ClassVar, Self
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, ShapeError, blaming
-from ferrule.core.precision import Precision
 from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.elementwise import cast
-from ferrule.ir.leaves import Input
-from ferrule.ir.value import TensorType
 from ferrule.ir.views import Identity, assume_shape
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import checked_shape
-from ferrule.kernels.temporary import ordinary_allocator
 from ferrule.kernels.binding import forget_oldest
 from ferrule.kernels.commands import CommandBuffer, Encoder
 from ferrule.kernels.descriptor import ArrayDescriptor
@@ -25,6 +21,7 @@ from ferrule.kernels.operand import Operand
 from ferrule.kernels.properties import Property, at_least, instance_of
 from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
 from ferrule.kernels.state import GradientState
+from ferrule.kernels.temporary import ordinary_allocator
 from ferrule.quantization.array import QuantizedArray
 
 
@@ -113,7 +110,9 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
         index = self.source_gradient_index
         self._check_count(len(sources))
         if self._index not in (None, index):
-            raise ArgumentError(f"source_gradient_index is {index}, but this kind of kernel serves source {self._index}.")
+            raise ArgumentError(
+                f"source_gradient_index is {index}, but this kind of kernel serves source {self._index}."
+            )
         if index >= len(sources):
             raise OutOfRangeError(f"source_gradient_index is {index}, but there are {len(sources)} sources.")
         if isinstance(sources[index], QuantizedArray):
@@ -127,14 +126,18 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
             if state.is_temporary and state._cmd is not cmd:
                 raise ArgumentError("a temporary state can be used only in the command buffer that filled it.")
             if (given := list(map(signature_of, sources))) != state._sources:
-                shown = (", ".join(f"{dtype}{list(shape)}" for shape, dtype in each) for each in (state._sources, given))
+                shown = (
+                    ", ".join(f"{dtype}{list(shape)}" for shape, dtype in each) for each in (state._sources, given)
+                )
                 raise ShapeError("the state is that of sources {}, but these are {}.".format(*shown))
         key = state._forward._key()
         if (backward := self._memo.get(key)) is None:
             backward = self._sibling(Backward, {"forward": state._forward, "index": self.source_gradient_index})
             backward._label = self._name
             if self._allocator is not ordinary_allocator:
-                backward._allocator = lambda cmd, descriptor, _, allocate=self._allocator: allocate(cmd, descriptor, self)
+                backward._allocator = lambda cmd, descriptor, _, allocate=self._allocator: allocate(
+                    cmd, descriptor, self
+                )
             self._memo[key] = backward
             forget_oldest(self._memo, MOST_BINDINGS)
         return backward

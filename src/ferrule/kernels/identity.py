@@ -44,7 +44,9 @@ class Identity(UnaryKernel, sealed=True):
             array = as_array(source)
             lengths = _resolved(array.shape, shape)
             if destination is not None:
-                result: Array = self._with(shape=lengths).encode(checked_buffer(cmd), array, destination, encoder=encoder)
+                result: Array = self._with(shape=lengths).encode(
+                    checked_buffer(cmd), array, destination, encoder=encoder
+                )
                 return result
             if cmd is not None or encoder is not None:
                 checked_buffer(cmd, encoder)

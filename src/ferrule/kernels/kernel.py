@@ -254,7 +254,9 @@ def _describe(kernel: object) -> dict[str, Any]:
 
 def _restore(description: Any) -> Kernel:
     if description["class"] not in CLASSES:
-        raise FileFormatError(f"there is no kernel class {description['class']!r}. Define it first, or upgrade Ferrule.")
+        raise FileFormatError(
+            f"there is no kernel class {description['class']!r}. Define it first, or upgrade Ferrule."
+        )
     kind = CLASSES[description["class"]]
     kernel = kind.__new__(kind)
     kernel.label, kernel.options = description["label"], description["options"]

@@ -18,11 +18,11 @@ from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
 from ferrule.kernels.array import Array, as_array, shared
 from ferrule.kernels.binding import Binding, bind, forget_oldest
-from ferrule.kernels.choices import EdgeMode, KernelOptions
+from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wait_for_committed
 from ferrule.kernels.descriptor import ArrayDescriptor
 from ferrule.kernels.nodes import add_node
-from ferrule.kernels.operand import Operand, scalar
+from ferrule.kernels.operand import Operand
 from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
 from ferrule.kernels.state import GradientState
 from ferrule.kernels.temporary import ordinary_allocator

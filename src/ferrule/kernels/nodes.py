@@ -73,6 +73,8 @@ def _decode(x: Value, encoding: Encoding) -> Operand:
         return Operand.of(x)
     dtype, shape = DataType(encoding[0]), encoding[1]
     if dtype.bits < 8:
-        x = assume_shape(x, (-(-product(shape) * dtype.bits // 8),), f"{x.type} does not hold {dtype} of shape {shape}.")
+        x = assume_shape(
+            x, (-(-product(shape) * dtype.bits // 8),), f"{x.type} does not hold {dtype} of shape {shape}."
+        )
         x = unpack(x, dtype.bits, product(shape), signed=dtype.carrier.is_signed)
     return Operand(reshape(x, shape), dtype)

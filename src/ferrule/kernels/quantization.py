@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from ferrule.core import dims
 from ferrule.core.arguments import axis_of, flag, integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType, limits
@@ -115,7 +114,9 @@ class AffineQuantizationDescriptor(QuantizationDescriptor):
 
         levels = self._codes(codes)
         levels = (levels & 15) - 8 if self.implicit_zero_point else levels
-        values = dequantize_affine(levels, given["scale"].value, part("zero_point"), part("min_value"), self.block_shape)
+        values = dequantize_affine(
+            levels, given["scale"].value, part("zero_point"), part("min_value"), self.block_shape
+        )
         return Operand.rounding(values, given["scale"].dtype)
 
     def _generalize(
@@ -160,7 +161,11 @@ class LUTQuantizationDescriptor(QuantizationDescriptor):
                 f"each of their shape {codes}."
             )
         groups = table[:-own] or (1,) * len(codes)
-        return (groups, 1, None) if self.vector_axis is None else (groups, table[-1], axis_of(self.vector_axis, len(codes)))
+        return (
+            (groups, 1, None)
+            if self.vector_axis is None
+            else (groups, table[-1], axis_of(self.vector_axis, len(codes)))
+        )
 
     def _dequantize(self, codes: Operand, extras: Sequence[Operand]) -> Operand:
         for name, extra in zip(self.extras, extras, strict=True):

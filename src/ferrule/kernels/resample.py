@@ -92,7 +92,9 @@ class Resample(UnaryKernel, sealed=True):
                 first, count, offset, extent = (dims.evaluate(n, {}) for n in (*sweep[1:4], extent))
                 low, high = max(start - first, 0), min(start + length - first, count) - 1
                 scale, taps = sweep.scale or max(count, 1) / max(extent, 1), reach if axis else 1
-                ends = [math.floor((j + 0.5 - sweep.translate) / scale - 0.5 + offset + taps % 2 / 2) for j in (low, high)]
+                ends = [
+                    math.floor((j + 0.5 - sweep.translate) / scale - 0.5 + offset + taps % 2 / 2) for j in (low, high)
+                ]
                 starts.append(ends[0])
                 lengths.append(ends[1] - ends[0] + taps if low <= high else 0)
             return Region(Origin(*reversed(starts)), Size(*reversed(lengths)))
@@ -156,7 +158,9 @@ class Resample(UnaryKernel, sealed=True):
 
     def _clipped(self, destination: Arrangement) -> tuple[Self, Arrangement]:
         if self.channel_format is not ChannelFormat.NONE and destination.dtype is not self.channel_format.dtype:
-            raise DataTypeError(f"the destination holds {destination.dtype}, but channel_format is {self.channel_format}.")
+            raise DataTypeError(
+                f"the destination holds {destination.dtype}, but channel_format is {self.channel_format}."
+            )
         for axis, sweep in enumerate(self._sweep(destination.shape)):
             destination = destination.sliced(axis, dims.evaluate(sweep.first, {}), dims.evaluate(sweep.count, {}))
         return self._with(clip_rect=NO_CLIP, shape=destination.shape), destination
@@ -170,7 +174,12 @@ class Resample(UnaryKernel, sealed=True):
             return _Sweep(whole, *part, unknowns.offset(offset), scale, unknowns.number(sweep.translate))
 
         (*images, channels), wanted = shapes[0], self.shape and self.shape[3]
-        plain = {"scale_transform": None, "offset": None, "clip_rect": None, "shape": (None, None, None, wanted or channels)}
+        plain = {
+            "scale_transform": None,
+            "offset": None,
+            "clip_rect": None,
+            "shape": (None, None, None, wanted or channels),
+        }
         kernel = self._with(**plain, _sweeps=tuple(map(general, self._sweep(shapes[0]))))
         return kernel, [(*unknowns.shape(images), channels)]
 
@@ -186,6 +195,8 @@ def _with_channels(x: Value, wanted: int | None) -> Value:
     if wanted in (None, channels):
         return x
     if wanted != RGBA or not dims.at_most(channels, RGBA):
-        raise ShapeError(f"the source has {channels} channels, so the result must have as many, or 4 for RGBA, not {wanted}.")
+        raise ShapeError(
+            f"the source has {channels} channels, so the result must have as many, or 4 for RGBA, not {wanted}."
+        )
     colours = pad(x, (0,) * 4, (*x.shape[:3], RGBA - 1))
     return pad(colours, (0,) * 4, (*x.shape[:3], RGBA), 1)

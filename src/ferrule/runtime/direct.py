@@ -1,6 +1,6 @@
 """A program that serves all sizes, and works on its caller's memory where that lies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
