@@ -259,6 +259,7 @@ NEVER_LOWERED = {
     *("Inline", "Scheduled", "Bundle", "View", "Elementwise", "Where"),
     # What export replaces before any rule, and what only decompositions that it does not use, or passes, make.
     *("State", "_Placeholder", "Covering", "ScatterRows", "Strided"),
+    *("CachedAttention", "AttendOneByOne", "WriteSlice"),
 }
 
 

@@ -183,6 +183,8 @@ SCHEMES = {
     "minima": (fr.AffineQuantization(4, 16), True),
     "two bits": (fr.AffineQuantization(2, 64), True),
     "eight bits": (fr.AffineQuantization(8, 32), True),
+    "whole rows": (fr.AffineQuantization(8, None, symmetric=True), True),
+    "eight bits in odd groups": (fr.AffineQuantization(8, 50), False),
     "odd groups": (fr.AffineQuantization(4, 7), False),
     "table": (fr.LUTQuantization(4), False),
 }

@@ -7,6 +7,7 @@ from ferrule.ir.checks import CheckRange
 from ferrule.ir.elementwise import Cast, cast
 from ferrule.ir.indexing import Gather, Scatter, positions
 from ferrule.ir.joining import with_length
+from ferrule.ir.updating import UpdateSlice
 from ferrule.ir.value import Value
 from ferrule.ir.views import Broadcast, Reshape, broadcast, full, reshape
 from ferrule.onnx.exporting.operators import operator, shaped
@@ -71,3 +72,9 @@ def _scatter(op: Scatter, y: Value, indices: Value, updates: Value, *background:
         updates = operator("GatherElements", updates.type, updates, broadcast(winners, updates.shape), axis=op.axis)
     places, reduction = broadcast(indices, updates.shape), None if op.overwrite else REDUCTIONS[op.combine.name]
     return operator("ScatterElements", y.type, start, places, updates, axis=op.axis, reduction=reduction)
+
+
+@rule(UpdateSlice)
+def _update_slice(op: UpdateSlice, y: Value, x: Value, new: Value, start: Value) -> Value:
+    places = broadcast(positions(new.shape, op.axis) + start, new.shape)
+    return operator("ScatterElements", y.type, x, places, new, axis=op.axis)

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from ferrule.core import dims
 from ferrule.core.dtypes import DataType, HostArray
+from ferrule.ir.blocks import spread
 from ferrule.ir.elementwise import cast
 from ferrule.ir.indexing import Gather
+from ferrule.ir.joining import section
 from ferrule.ir.matmul import matmul, swap
 from ferrule.ir.quantized import Dequantize, Packing, Parts
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import concrete, pad, reshape, squeeze
+from ferrule.ir.views import concrete, full, pad, reshape, squeeze
 from ferrule.onnx.exporting.operators import Initializer, operator
 from ferrule.onnx.exporting.translation import rule
 from ferrule.quantization.array import pack_codes
@@ -24,6 +27,11 @@ BLOCK_SIZES = (16, 32, 64, 128, 256)
 def _is_blocked(packing: Packing) -> bool:
     """Whether `MatMulNBits` can read such codes."""
     return packing.group_size in BLOCK_SIZES and "table" not in packing.extras
+
+
+def _is_linear(packing: Packing) -> bool:
+    """Whether `DequantizeLinear` can read such codes, a byte each."""
+    return packing.bits == 8 and "table" not in packing.extras
 
 
 def _restored(x: Value, row: tuple[int, ...], dtype: DataType, change: Callable[[HostArray], HostArray]) -> Value:
@@ -41,7 +49,8 @@ def _stored(packing: Packing, operands: Sequence[Value]) -> Parts[Value]:
     """The parts of a matrix, or some rows of each, from the form in which the file holds them."""
     parts = packing.parts(operands)
     if not _is_blocked(packing):
-        return parts._replace(codes=_restored(parts.codes, (4 * packing.words,), DataType.UINT8, _as_bytes))
+        width = packing.length if _is_linear(packing) else 4 * packing.words
+        return parts._replace(codes=_restored(parts.codes, (width,), DataType.UINT8, lambda x: _as_bytes(x)[:, :width]))
     blocks = (packing.groups, packing.group_size * packing.bits // 8)
     return parts._replace(
         codes=_restored(parts.codes, blocks, DataType.UINT8, _as_bytes),
@@ -55,10 +64,19 @@ def _as_bytes(words: HostArray) -> HostArray:
 
 @rule(Dequantize)
 def _dequantize(op: Dequantize, y: Value, *operands: Value) -> Value:
-    parts = _stored(op.packing, operands)
-    return op.decompose(
-        *parts._replace(codes=reshape(parts.codes, (y.shape[0], 4 * op.packing.words))).present().values()
-    )
+    packing, parts = op.packing, _stored(op.packing, operands)
+    codes = reshape(parts.codes, (y.shape[0], dims.product(parts.codes.shape[1:])))
+    if not _is_linear(packing) or (parts.zero_points and parts.zero_points.dtype.is_float):
+        codes = pad(codes, (0, 0), (y.shape[0], 4 * packing.words))
+        return op.decompose(*parts._replace(codes=codes).present().values())
+    scales = cast(parts.scales, DataType.FLOAT32)
+    points = full(scales.shape, packing.zero, DataType.INT32)
+    points = cast(points + parts.zero_points if parts.zero_points else points, DataType.UINT8)
+    codes = section(codes, 1, 0, packing.length)
+    values = operator("DequantizeLinear", y.type, codes, scales, points, axis=1, block_size=packing.group_size)
+    if parts.minima is None:
+        return values
+    return values + spread(cast(parts.minima, DataType.FLOAT32), y.shape, (1, packing.group_size))
 
 
 @rule(QuantizedMatMul)
