@@ -27,6 +27,7 @@ class Training(Contender):
         logits = network(graph.input("x", ("batch", *workload.shape)))
         loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("y", ("batch",), "int64"))
         optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
+        graph.output("logits", logits)
         self._training = fr.TrainingGraph(
             graph, loss, optimizer, device=machine.device, threads=machine.threads, precision=machine.precision
         )
@@ -42,3 +43,25 @@ class Training(Contender):
 
     def losses(self, steps: int) -> list[float]:
         return [float(self.step()) for _ in range(steps)]
+
+
+class Parts(Training):
+    def step(self) -> fr.Array:
+        loss = self._training.execute_forward(self._inputs)["loss"]
+        self._training.execute_gradient()
+        self._training.update()
+        return loss
+
+
+class Alternating(Training):
+    def __init__(self, workload: Workload, machine: Machine) -> None:
+        super().__init__(workload, machine)
+        self._inference = fr.InferenceGraph(self._training.graph, device=machine.device, threads=machine.threads)
+        self._sample = on_device({"x": workload.data()["x"][:1]}, machine)
+
+    def step(self) -> fr.Array:
+        self._training.execute(self._inputs)
+        return self._inference.execute(self._sample)["logits"]
+
+    def logits(self, steps: int) -> np.ndarray:
+        return np.array([self.step().numpy() for _ in range(steps)])

@@ -98,6 +98,25 @@ class Training(Contender):
         return [self.step().item() for _ in range(steps)]
 
 
+class Alternating(Training):
+    """An eager step, and then inference on one sample. The network must be the same in both modes."""
+
+    def __init__(self, workload: Workload, machine: Machine, weights: Mapping[str, np.ndarray]) -> None:
+        super().__init__(workload, machine, weights, workload.memory_format)
+        self._sample = torch.from_numpy(workload.data()["x"][:1]).to(configure(machine))
+
+    def step(self) -> torch.Tensor:
+        super().step()
+        with torch.inference_mode():
+            logits = self._network(self._sample)
+        if logits.is_cuda:
+            torch.cuda.synchronize()
+        return logits
+
+    def logits(self, steps: int) -> np.ndarray:
+        return np.array([self.step().cpu().numpy() for _ in range(steps)])
+
+
 class CapturedTraining(Training):
     """The whole step as one CUDA graph, after `torch.compile` if `compiled`."""
 

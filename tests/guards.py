@@ -82,7 +82,9 @@ def guarded(device):
         return [offset + GUARD for offset in offsets], size + GUARD
 
     def attach_and_record(plan, call):
-        guards._launches[plan._site] += unroll(plan.program.prepare + plan.program.step, call._sizes)
+        program = plan.program
+        work = program.prepare + program.step + (program.rest.step if program.rest else ())
+        guards._launches[plan._site] += unroll(work, call._sizes)
         return attach(plan, call)
 
     def place_fenced(call, inputs):

@@ -65,8 +65,9 @@ class RandomGraph:
         return {name: self._values(self._concrete(x.shape)) for name, x in self.graph.inputs.items()}
 
     def executable(self, device):
-        if not self._trains:
-            return fr.InferenceGraph(self.graph, device=device)
+        return self.training(device) if self._trains else fr.InferenceGraph(self.graph, device=device)
+
+    def training(self, device):
         loss = (self.terms[-1].tensor * self.terms[-1].tensor).sum()
         return fr.TrainingGraph(self.graph, loss, Negating(0), device=device, outputs=self.graph.outputs)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from benchmarks import footprint, layer_sides, layers, steps
+from benchmarks import calls, footprint, layer_sides, layers, steps
 from benchmarks.layer_cases import CASES
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine, Pace, summarize
@@ -45,6 +45,12 @@ def test_workloads_agree_with_pytorch(capsys):
 def test_mixed_precision_agrees_with_autocast(capsys):
     steps.print_table({"tiny": WORKLOADS["tiny"]}, replace(MACHINE, precision="float16"), ONE_STEP)
     assert [row[0] for row in rows(capsys.readouterr().out)] == ["`tiny`"]
+
+
+def test_several_calls_agree_with_one_and_with_pytorch(capsys):
+    for print_table in (calls.print_parts, calls.print_alternating):
+        print_table("tiny", replace(WORKLOADS["tiny"], batch=4), MACHINE, ONE_STEP)
+        assert [row[0] for row in rows(capsys.readouterr().out)] == ["`tiny`"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -195,7 +195,7 @@ def test_calls_out_of_order_change_nothing(device):
     with pytest.raises(fr.CallOrderError, match="no gradients to update with"):
         training.update()
     for gradients, message in [
-        ({"logits": np.ones((8, 3))}, "no result of floats called 'logits'"),
+        ({"logits": np.ones((8, 3))}, "no result of floats is called 'logits'"),
         ({"loss": np.ones(2)}, r"the gradient of 'loss': it must have the output's shape \(\)"),
         ([1], "user_gradients must map"),
     ]:
@@ -343,6 +343,20 @@ def test_an_optimizer_can_come_later(device, tmp_path):
     training.update()
     twin(samples())["loss"].backward()
     same_weights(training.graph, {name: weight - weight.grad for name, weight in twin.weights.items()})
+
+
+def test_clipping_can_be_switched_between_updates(device, tmp_path):
+    graph = fr.Graph()
+    loss = -8 * graph.parameter("w", (), 0)
+    training = fr.TrainingGraph(graph, loss, SGD(1, clipping=fr.optimizers.ByNorm(1)), device=device)
+    for clips, expected in ((True, 1), (False, 9), (True, 10), (False, 18)):
+        training.applies_gradient_clipping = clips
+        training.execute()
+        assert graph.parameters["w"].numpy() == pytest.approx(expected)
+    training.save(tmp_path / "run")
+    assert not fr.TrainingGraph.load(tmp_path / "run", device=device).applies_gradient_clipping
+    with pytest.raises(fr.ArgumentError, match="there is no clipping to apply"):
+        trainer(device).applies_gradient_clipping = True
 
 
 def test_optimizer_state_can_be_read_and_bound(device):

@@ -45,3 +45,19 @@ def test_optimized_in_a_shared_arena(seed, device):
 def test_unoptimized(seed, device, monkeypatch):
     monkeypatch.setenv("FERRULE_DISABLE", EVERY_PASS)
     compare(RandomGraph(seed), device)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_a_step_in_parts_is_a_whole_one(seed, device):
+    drawn = RandomGraph(seed)
+    whole, parts = drawn.training(device), RandomGraph(seed).training(device)
+    for feed in (drawn.feed(), drawn.feed()):
+        expected, results = whole.execute(feed), parts.execute_forward(feed)
+        parts.execute_gradient()
+        parts.update()
+        for training, arrays in ((whole, expected), (parts, results)):
+            for name in training.graph.parameters:
+                arrays[name] = training.optimizer_data(name)["total"]
+        for name, wanted in expected.items():
+            tolerance = 3e-4 * np.abs(wanted).max(initial=1)
+            np.testing.assert_allclose(results[name], wanted, rtol=0, atol=tolerance, err_msg=name)

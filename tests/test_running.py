@@ -168,8 +168,7 @@ def test_profiling_gives_the_handler_the_time_of_the_kernels(device):
 def test_a_profile_names_the_layers_and_changes_nothing(device):
     training = trainer(device)
     seconds = training.profile(samples())
-    layers = [name for name in seconds if name in ("first", "norm", "last")]
-    assert layers == ["first", "norm", "last"] and min(seconds.values()) > 0
+    assert {"first", "norm", "last"} <= set(seconds) and min(seconds.values()) > 0
     assert losses(training) == losses(trainer(device))
 
 

@@ -58,7 +58,7 @@ class Accumulator:
         return set(updates)
 
     def lower_means(self, lowering: Lowering, weights: Sequence[Weight]) -> dict[Weight, Value]:
-        """The mean gradient of each of `weights`, which are all that have been reached. The sums start again from zero."""
+        """The mean gradient of each of `weights`, all that have been reached. The sums start again from zero."""
         count, means = lowering.state(self.count), {}
         for weight in weights:
             with originating(f"update of {weight.name}"):

@@ -1,8 +1,8 @@
 """Moving some parameters part of the way towards others, on the device where those are."""
 
-import os
 import sys
 from collections.abc import Mapping
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -75,7 +75,8 @@ def _partners(targets: list[str], sources: list[str]) -> dict[str, str]:
 
 
 def _shared_path(names: list[str]) -> str:
-    return "".join(f"{part}." for part in os.path.commonprefix([name.split(".")[:-1] for name in names]))
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return "".join(f"{parts[0]}." for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
 
 
 def _check_pair(target: Parameter, source: Parameter) -> None:

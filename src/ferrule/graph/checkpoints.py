@@ -63,8 +63,9 @@ def _private_storages(training: TrainingGraph) -> dict[str, Storage]:
     storages |= {f"random/{name}": x for name, x in zip(RANDOMNESS, training._randomness, strict=True)}
     storages |= {f"state/{name}": training._own_state(state._node) for name, state in graph._states.items()}
     storages |= {f"slot/{slot}/{name}": storage for (name, slot), storage in updater.slots.items()}
-    storages |= {f"input/{name}": weight.storage for name, weight in training._trained_inputs().items()}
+    storages |= {f"input/{name}": weight.storage for name, weight in training._feeds.trained.items()}
     storages |= updater.scaling.storages if updater.scaling else {}
+    storages |= {"clipping": updater.clips} if updater.can_clip else {}
     return {PRIVATE + name: storage for name, storage in storages.items()}
 
 
@@ -84,7 +85,7 @@ def save(training: TrainingGraph, path: Path) -> None:
             "slots": training._updater.slot_names,
             "has_loss": training._loss is not None,
             "stopped": [reference(tensor) for tensor in training._stopped],
-            "trained_inputs": list(training._trained_inputs()),
+            "trained_inputs": list(training._feeds.trained),
             "precision": training.precision,
         }
         storages, reached = _private_storages(training), training._accumulator.reached
@@ -144,7 +145,7 @@ def restore(training: TrainingGraph, path: Path) -> None:
             raise UnknownNameError(
                 f"the run is of another network. Only one has {listing(sorted(set(weights) ^ set(frozen)))}."
             )
-        if strays := inputs.symmetric_difference(training._trained_inputs()):
+        if strays := inputs.symmetric_difference(training._feeds.trained):
             raise UnknownNameError(f"only one of the two runs trains the input {listing(sorted(strays))}.")
         _take(training, slots, arrays, weights | _private_storages(training))
         for name, parameter in parameters.items():
@@ -184,8 +185,8 @@ def _staged(
     values = {}
     for name, storage in storages.items():
         with blaming(name):
-            if name not in arrays and name.startswith(f"{PRIVATE}loss_scale/"):
-                continue  # The saved run had another precision.
+            if name not in arrays and name.startswith((f"{PRIVATE}loss_scale/", f"{PRIVATE}clipping")):
+                continue  # The saved run had another precision, or did not clip.
             if name not in arrays and not name.startswith(f"{PRIVATE}slot/"):
                 raise UnknownNameError("the file does not have it.")
             # A parameter that never trained in the saved run has no slots there.

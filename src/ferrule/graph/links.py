@@ -81,7 +81,7 @@ def joints(runners: Sequence[Runner]) -> list[tuple[Runner, str, Runner]]:
             offers = {name: (x, tensor) for x in runners[:position] for name, tensor in x._linkable().items()}
             nodes = nodes_behind(reader._linkable().values(), {})
             needed = {node.name: node.results[0] for node in nodes if node.operation == "input"}
-            names = [name for name in needed if name in offers and name not in reader._fixed]
+            names = [name for name in needed if name in offers and name not in reader._feeds.fixed]
             if not names:
                 raise ArgumentError(f"none of its inputs {listing(needed)} is among the outputs {listing(offers)}.")
             for name in names:

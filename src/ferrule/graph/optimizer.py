@@ -8,6 +8,7 @@ from ferrule.core.arguments import number
 from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
 from ferrule.graph.configured import Configured
+from ferrule.graph.functions import where
 from ferrule.graph.parameters import Parameters, Selection, as_globs
 from ferrule.graph.tensor import Tensor
 
@@ -140,11 +141,13 @@ class Optimizer(Savable):
         slots: Mapping[str, Mapping[str, Tensor]],
         step: Step,
         groups: Mapping[str, Group],
+        clips: Tensor | None,
     ) -> dict[str, Updated]:
-        """The new weight and slots of every parameter, by its name."""
+        """The new weight and slots of every parameter, by its name. `clips` switches the clipping, if there is any."""
         gradients = [gradient.astype(working_type(gradient.dtype)) for gradient in gradients]
-        if self._settings["clipping"] and gradients:
-            gradients = self._settings["clipping"].clip(gradients)
+        if clips is not None and gradients:
+            clipped = self._settings["clipping"].clip(gradients)
+            gradients = [where(clips, *pair) for pair in zip(clipped, gradients, strict=True)]
         results: dict[str, Updated] = {}
         for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
             with blaming(f"{type(self).__name__} for {name}"), weight.graph._within(f"update of {name}", training=True):

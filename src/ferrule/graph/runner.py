@@ -16,6 +16,7 @@ from ferrule.core.dtypes import DataType, Number, convert_losslessly
 from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, FerruleError, blaming, listing
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
+from ferrule.graph.feeds import Feeds
 from ferrule.graph.graph import Graph
 from ferrule.graph.links import Links, joints
 from ferrule.graph.lowering import Lowering
@@ -64,14 +65,11 @@ class Runner:
         self._options = chosen(options)
         backend = backend_of(self._device)
         self._site = Site(backend, threads, graph._guard, [Optimization.FUSE] if self._options & UNFUSED else [])
-        self._feeder = Feeder(Site(backend, threads, Guard()))  # It has no need to wait for submitted work.
+        self._feeds = Feeds(graph, Feeder(Site(backend, threads, Guard())))  # Feeding waits for no submitted work.
         self._queue = Queue()
         self._links = Links(graph._guard, keeps=CompilationOption.LINK_GRAPHS in self._options)
         self._states: dict[str, Storage] = {}
         self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
-        self._bound: dict[str, Data] = {}
-        self._fixed: dict[str, Weight] = {}
-        """The inputs that are kept as weights are, because they are constant or because they train."""
         self._observed: dict[Observed, Array] = {}
         self._layer_profile: dict[str, float] = {}
         self._freezes, self._premises = -1, list[object]()
@@ -140,15 +138,12 @@ class Runner:
         `completion_handler(result, error, seconds)`, with the loss or else the last output, or with None and the fault.
         """
         request = Request(self._options, options, out, check_numerics)
-        return self._submit(self._execute, self._copied(inputs, self._graph.inputs), request, completion_handler)
+        return self._submit(self._execute, self._feeds.copied(inputs, self._graph.inputs), request, completion_handler)
 
     def bind_and_write_data(self, inputs: Mapping[str, Any]) -> None:
         """Copy `inputs` to the device, for later calls that leave them out. None in place of an array unbinds it."""
-        given = self._checked_names(inputs)
-        copies = self._converted({name: x for name, x in given.items() if x is not None}, self._feeder.upload)
         with self._locked():
-            self._bound = {name: data for name, data in self._bound.items() if name not in given} | copies
-            self._plain = None
+            self._feeds, self._plain = self._feeds.binding(inputs), None
 
     def compile(self, sizes: Mapping[str, int] | None = None, *, constants: Inputs = None) -> None:
         """Compile now for the given length of each named axis, rather than at the first call.
@@ -156,14 +151,13 @@ class Runner:
         `constants` are inputs that never change. What depends on them alone is computed once, not in every run.
         """
         with self._changing(lower_again=bool(by_name(constants, self._graph.inputs, "constants"))):
-            self._fix(constants or {}, frozen=True)
-            known = self._sizes_of({name: weight.storage for name, weight in self._fixed.items()})
+            self._feeds = self._feeds.fixing(constants, trainable=False)
             sizes = {} if sizes is None else sizes
             for routine in self._compiled():
-                routine.compile(known | dict(sizes) if isinstance(sizes, Mapping) else sizes)
+                routine.compile(self._feeds.sizes | dict(sizes) if isinstance(sizes, Mapping) else sizes)
 
     def profile(self, inputs: Inputs = None) -> dict[str, float]:
-        """The seconds that each layer takes in an `execute`, in the order in which they run. Nothing changes.
+        """The seconds that each layer takes in an `execute`. Nothing changes.
 
         A kernel that serves several layers counts for the first of them.
         """
@@ -216,7 +210,7 @@ class Runner:
         if is_run:
             self._observed = {}
             self._links.note_run(given, named(outcome))
-        self._conclude(outcome, request)
+            self._conclude(outcome, request)
         return outcome
 
     def _conclude(self, outcome: Outcome, request: Request) -> None:
@@ -227,24 +221,17 @@ class Runner:
 
     def _completed(self, inputs: Inputs, routine: Routine, request: Request) -> Mapping[str, Any]:
         """`inputs`, and whatever else `routine` needs that is linked or bound."""
-        needed = routine.executable.names
-        given = self._checked_names(inputs) if self._fixed else by_name(inputs, needed)
-        if ExecutionOption.SKIP_WRITING_INPUT_DATA_TO_DEVICE in request.options:
-            check_known(given, self._graph._inputs)
-            if unbound := [name for name in given if name in needed and name not in self._bound]:
-                raise CallOrderError(f"input {listing(unbound)} is not on the device. Call bind_and_write_data first.")
-            given = {}
-        if not (self._bound or self._fixed or self._links.sources):
+        feeds, needed = self._feeds, routine.executable.names
+        only_bound = ExecutionOption.SKIP_WRITING_INPUT_DATA_TO_DEVICE in request.options
+        given = feeds.given(inputs, needed, only_bound=only_bound)
+        if not (feeds.bound or feeds.fixed or self._links.sources):
             return given
-        # An input that is fixed may still have to say how long its named axes are.
-        shapes = {name: self._fixed[name].storage.shape for name in needed if name in self._fixed}
-        blanks = {name: np.empty(shape, self._fixed[name].storage.dtype.numpy) for name, shape in shapes.items()}
-        bound = {name: self._bound[name] for name in needed if name in self._bound}
-        return {**bound, **blanks, **self._links.offered(given, needed), **given}
+        return {**feeds.held(needed), **self._links.offered(given, needed), **given}
 
     def _allow_plain(self, routine: Routine) -> None:
         """Let `execute` go straight to `routine`, if nothing has to be done around it."""
-        if self._options <= PLAIN and not (self._bound or self._fixed or self._links.keeps or self._links.sources):
+        feeds, links = self._feeds, self._links
+        if self._options <= PLAIN and not (feeds.bound or feeds.fixed or links.keeps or links.sources):
             self._plain = routine
 
     def _submit(
@@ -266,47 +253,6 @@ class Runner:
 
     def _main_result(self) -> str:
         return list(self._outputs)[-1]
-
-    # Inputs
-
-    def _checked_names(self, inputs: object) -> Mapping[str, Any]:
-        given = by_name(inputs, self._graph.inputs)
-        check_known(given, self._graph._inputs)
-        if fixed := [name for name in given if name in self._fixed]:
-            raise ArgumentError(f"input {listing(fixed)} is constant or is being trained, so it cannot be given.")
-        return given
-
-    def _converted(self, inputs: Mapping[str, Any], convert: Callable[[Any, DataType], Data]) -> dict[str, Any]:
-        """`inputs` in their declared types, if they have their declared shapes."""
-        arrays = {}
-        for name, source in inputs.items():
-            with blaming(f"input {name!r}"):
-                arrays[name] = convert(source, self._graph._inputs[name].dtype)
-        self._sizes_of(arrays)
-        return arrays
-
-    def _sizes_of(self, inputs: Mapping[str, Data | Storage]) -> dict[str, int]:
-        return sizes_of({name: (self._graph._inputs[name].shape, x.shape) for name, x in inputs.items()})
-
-    def _copied(self, arrays: Inputs, tensors: Mapping[str, Tensor]) -> Inputs:
-        """`arrays`, safe from what their owner does next. Whatever is wrong with them is left for the run to find."""
-        if not isinstance(arrays, Mapping):
-            return arrays
-        copies = dict(arrays)
-        for name, source in arrays.items():
-            with suppress(FerruleError):
-                copies[name] = self._feeder.copy(source, tensors[name].dtype)
-        return copies
-
-    def _fix(self, inputs: Mapping[str, Any], *, frozen: bool) -> None:
-        """Keep `inputs` as weights are kept."""
-        check_known(inputs, self._graph._inputs)
-        if training := [name for name in inputs if name in self._fixed and self._fixed[name].trainable]:
-            raise ArgumentError(f"input {listing(training)} is being trained already.")
-        arrays = self._converted(inputs, lambda source, dtype: np.array(convert_losslessly(host_array(source), dtype)))
-        for name, array in arrays.items():
-            storage = Storage(array.shape, DataType(array.dtype), array.view, self._graph._guard)
-            self._fixed = self._fixed | {name: Weight(name, storage, frozen=frozen)}
 
     def _linkable(self) -> dict[str, Tensor]:
         return {**self._graph.outputs, **self._outputs}
@@ -347,7 +293,7 @@ class Runner:
             draft = make(self, *arguments)
             if check_numerics:
                 draft.check_numerics()
-            self._made[key] = Routine(draft, self._site, self._feeder)
+            self._made[key] = Routine(draft, self._site, self._feeds.feeder)
         return self._made[key]
 
     def _present_premises(self) -> list[object]:
@@ -375,14 +321,16 @@ class Runner:
     def _lowering(self, *, training: bool) -> Lowering:
         if self._revision != self._graph._revision:
             raise ArgumentError("substitute has changed the graph since this executable was made. Make a new one.")
-        return Lowering(self._graph, self._own_state, self._randomness, self._precision, self._fixed, training=training)
+        return Lowering(self._graph, self._own_state, self._randomness, self._precision, self._feeds.fixed, training=training)
 
-    def _forward(self, lowering: Lowering, outputs: Mapping[str, Tensor]) -> Draft:
-        """The draft that computes `outputs`, and the debugged results that it passes on the way."""
-        draft = Draft(lowering, dict(zip(outputs, lowering.lower(list(outputs.values())), strict=True)))
-        lowering.lower_assignments()
-        debugged = (tensor for layer in self._debugged() for tensor in self._graph.result_tensors(layer))
-        draft.outputs |= {Observed(x, False): lowering.values[x] for x in debugged if x in lowering.values}
+    def _forward(self, lowering: Lowering, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
+        """The draft that computes `outputs`. If it is `changing`, it also assigns states and gives the results of
+        the debugged layers that it passes on the way."""
+        draft = Draft(lowering, dict(zip(outputs, lowering.lower(list(outputs.values())), strict=True)), changing)
+        if changing:
+            lowering.lower_assignments()
+            debugged = (tensor for layer in self._debugged() for tensor in self._graph.result_tensors(layer))
+            draft.outputs |= {Observed(x, False): lowering.values[x] for x in debugged if x in lowering.values}
         return draft
 
     def _draft_inference(self) -> Draft:

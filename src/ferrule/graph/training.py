@@ -18,9 +18,8 @@ from ferrule.core.errors import (
     listing,
 )
 from ferrule.core.precision import Precision
-from ferrule.graph import checkpoints, fitting, halves
+from ferrule.graph import checkpoints, drafts, fitting
 from ferrule.graph.accumulating import Accumulator
-from ferrule.graph.differentiating import Gradients, differentiate
 from ferrule.graph.graph import Graph, Path
 from ferrule.graph.halves import Forward, Seeds
 from ferrule.graph.history import History
@@ -105,6 +104,15 @@ class TrainingGraph(Runner):
             self._plain = None if self._updater.scheduled else self._plain
 
     @property
+    def applies_gradient_clipping(self) -> bool:
+        """Whether the next update uses the optimizer's `clipping`. It can be set, without compiling again."""
+        return bool(self._updater.clips.read())
+
+    @applies_gradient_clipping.setter
+    def applies_gradient_clipping(self, clips: bool) -> None:
+        self._updater.set_clipping(flag("applies_gradient_clipping", clips))
+
+    @property
     def step_count(self) -> int:
         """The number of updates so far. Setting it moves schedules and Adam's correction to that step."""
         return int(self._updater.steps.read())
@@ -128,7 +136,7 @@ class TrainingGraph(Runner):
     def trained_inputs(self) -> dict[str, HostArray]:
         """A copy of the newest values of the inputs from `train_inputs`."""
         with self._locked():
-            return {name: weight.storage.read() for name, weight in self._trained_inputs().items()}
+            return {name: weight.storage.read() for name, weight in self._feeds.trained.items()}
 
     # A step in parts
 
@@ -138,7 +146,7 @@ class TrainingGraph(Runner):
         With the option `"compute_all_gradients"`, those of the inputs are there too.
         """
         with self._locked():
-            routine = self._routine(TrainingGraph._draft_gradients)
+            routine = self._routine(drafts.gradients)
             outcome = self._perform(routine, inputs, Request(self._options), is_run=False)
             return self._of_inputs(outcome) | named(outcome)
 
@@ -194,7 +202,7 @@ class TrainingGraph(Runner):
         if call in ("execute_gradient", "update") and (out or check_numerics or (inputs and call == "update")):
             raise ArgumentError(f"{call} does not take all the arguments that were given.")
         tensors = self._outputs if call == "execute_gradient" else self._graph.inputs
-        return self._submit(run, self._copied(inputs, tensors), request, completion_handler)
+        return self._submit(run, self._feeds.copied(inputs, tensors), request, completion_handler)
 
     # Gradients
 
@@ -232,13 +240,7 @@ class TrainingGraph(Runner):
     def train_inputs(self, inputs: Mapping[str, Any]) -> None:
         """Train some inputs along with the parameters, from these values. See `trained_inputs`."""
         with self._changing():
-            self._fix(by_name(inputs, self._graph.inputs), frozen=False)
-            for name in inputs:
-                with blaming(f"input {name!r}"):
-                    if not self._fixed[name].trainable:
-                        raise DataTypeError(f"only floats can train, but it is {self._fixed[name].storage.dtype}.")
-                    if name in self._graph.parameters:
-                        raise ArgumentError("it cannot train, because a parameter has the same name.")
+            self._feeds = self._feeds.fixing(inputs, trainable=True)
 
     # The optimizer
 
@@ -330,7 +332,7 @@ class TrainingGraph(Runner):
         with self._locked():
             if self.optimizer is None:
                 return self._accumulate(inputs, request)
-            routine = self._routine(TrainingGraph._draft_step, check_numerics=request.check_numerics)
+            routine = self._routine(drafts.step, check_numerics=request.check_numerics)
             if self._updater.scheduled:
                 self._updater.write_rate()
             elif not request.check_numerics:
@@ -340,7 +342,7 @@ class TrainingGraph(Runner):
     def _accumulate(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         _check_options("accumulate", request)
         with self._locked():
-            routine = self._routine(TrainingGraph._draft_accumulation, check_numerics=request.check_numerics)
+            routine = self._routine(drafts.accumulation, check_numerics=request.check_numerics)
             outcome = self._perform(routine, inputs, request)
             self._accumulator.note_pass(routine.reached)
             return named(outcome)
@@ -348,11 +350,11 @@ class TrainingGraph(Runner):
     def _execute_forward(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         with self._locked():
             if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
-                routine = self._routine(TrainingGraph._draft_inference, check_numerics=request.check_numerics)
+                routine = self._routine(Runner._draft_inference, check_numerics=request.check_numerics)
                 outcome, self._waiting = self._perform(routine, inputs, request), None
             else:
                 seeds = self._likely_seeds()
-                routine = self._routine(TrainingGraph._draft_halves, seeds, check_numerics=request.check_numerics)
+                routine = self._routine(drafts.halves, seeds, check_numerics=request.check_numerics)
                 outcome = self._perform(routine, inputs, request)
                 self._waiting = Forward.just_run(routine, seeds, outcome)
             return named(outcome)
@@ -366,7 +368,7 @@ class TrainingGraph(Runner):
             seeds, arrays = self._accept_gradients(forward, user_gradients)
             forward.check_unchanged(self._weights)
             if not forward.serves(seeds):
-                routine = self._routine(TrainingGraph._draft_halves, seeds)
+                routine = self._routine(drafts.halves, seeds)
                 if forward.routine not in self._made.values():
                     raise CallOrderError("what trains has changed since execute_forward. Run that again.")
                 forward = forward.again(routine, seeds)
@@ -385,7 +387,7 @@ class TrainingGraph(Runner):
                 raise CallOrderError(
                     "there are no gradients to update with. Call accumulate or execute_gradient first."
                 )
-            routine = self._routine(TrainingGraph._draft_update, tuple(reached.values()))
+            routine = self._routine(drafts.update, tuple(reached.values()))
             if self._updater.scheduled:
                 self._updater.write_rate()
             self._conclude(routine({}, request.timings), request)
@@ -394,7 +396,7 @@ class TrainingGraph(Runner):
 
     def _evaluate(self, inputs: Inputs) -> Outcome:
         with self._locked():
-            routine = self._routine(TrainingGraph._draft_evaluation)
+            routine = self._routine(drafts.evaluation)
             return self._perform(routine, inputs, Request(self._options), is_run=False)
 
     def _conclude(self, outcome: Outcome, request: Request) -> None:
@@ -409,8 +411,8 @@ class TrainingGraph(Runner):
         return {node.name: gradient for node, gradient in nodes if node.operation == "input"}
 
     def _gradients_of(self, tensors: Sequence[Tensor]) -> list[Array | None]:
-        observed = set(self._observed_tensors())
-        if any(x in observed and x.dtype.is_float for x in tensors) and not any(x.is_gradient for x in self._observed):
+        observed = set(drafts.observed_tensors(self))
+        if any(x in observed for x in tensors) and not any(x.is_gradient for x in self._observed):
             raise CallOrderError("the latest run has had no gradient pass.")
         return [self._observed.get(Observed(tensor, True)) for tensor in tensors]
 
@@ -429,7 +431,7 @@ class TrainingGraph(Runner):
         given = by_name(user_gradients, names, "user_gradients")
         if unknown := [name for name in given if name not in names]:
             raise UnknownNameError(
-                f"there is no result of floats called {listing(unknown)}. There are {listing(names)}; outputs= adds more."
+                f"no result of floats is called {listing(unknown)}. There are {listing(names)}; outputs= adds more."
             )
         gradients = sorted([*self._links.returned(names, given), *given.items()], key=lambda pair: pair[0])
         if not gradients and self._loss is None:
@@ -437,7 +439,7 @@ class TrainingGraph(Runner):
         arrays = []
         for name, gradient in gradients:
             with blaming(f"the gradient of {name!r}"):
-                arrays.append(self._feeder.accept(gradient, self._outputs[name].dtype))
+                arrays.append(self._feeds.feeder.accept(gradient, self._outputs[name].dtype))
                 forward.check_fit(name, arrays[-1])
         return tuple(name for name, _ in gradients), arrays
 
@@ -445,18 +447,18 @@ class TrainingGraph(Runner):
 
     def _main(self) -> Routine:
         if ExecutionOption.FORWARD_FOR_INFERENCE in self._options:
-            return self._routine(TrainingGraph._draft_inference)
+            return self._routine(Runner._draft_inference)
         if self._loss is None:
-            return self._routine(TrainingGraph._draft_halves, self._likely_seeds())
-        return self._routine(TrainingGraph._draft_step if self.optimizer else TrainingGraph._draft_accumulation)
+            return self._routine(drafts.halves, self._likely_seeds())
+        return self._routine(drafts.step if self.optimizer else drafts.accumulation)
 
     def _compiled(self) -> Iterator[Routine]:
         if self._loss is not None and CompilationOption.LINK_GRAPHS not in self._options:
             yield self._main()
             return
-        yield (routine := self._routine(TrainingGraph._draft_halves, self._likely_seeds()))
+        yield (routine := self._routine(drafts.halves, self._likely_seeds()))
         if self.optimizer:
-            yield self._routine(TrainingGraph._draft_update, tuple(routine.reached.values()))
+            yield self._routine(drafts.update, tuple(routine.reached.values()))
 
     def _main_result(self) -> str:
         return super()._main_result() if self._loss is None else "loss"
@@ -467,93 +469,14 @@ class TrainingGraph(Runner):
     def _scalars(self) -> list[str]:
         return [name for name, tensor in self._outputs.items() if tensor.size == 1]
 
-    def _trained_inputs(self) -> dict[str, Weight]:
-        return {name: weight for name, weight in self._fixed.items() if weight.trainable}
-
     def _weights(self) -> dict[str, Weight]:
         """The graph's weights and the inputs that train, by name."""
-        return {name: parameter._weight for name, parameter in self._graph._parameters.items()} | self._trained_inputs()
+        return {name: parameter._weight for name, parameter in self._graph._parameters.items()} | self._feeds.trained
 
     def _weight_of(self, parameter: Parameter | str) -> Weight:
         if not isinstance(parameter, str):
             parameter = self._graph._member(parameter)._node.name
         return Named("parameter", self._weights())[parameter]
-
-    def _trained(self) -> set[Weight]:
-        stopped = {x._node.name for x in self._stopped if x._node.operation in ("input", "parameter")}
-        left_out = stopped if self._chosen is None else stopped | self._graph._parameters.keys() - self._chosen
-        return {weight for name, weight in self._weights().items() if weight.trainable and name not in left_out}
-
-    def _observed_tensors(self) -> list[Tensor]:
-        """Those whose gradients a gradient pass gives."""
-        graph = self._graph
-        tensors = [graph._inputs[name] for name in (*self._links.sources, *self._trained_inputs())]
-        if CompilationOption.COMPUTE_ALL_GRADIENTS in self._options:
-            tensors += [*graph._inputs.values(), *self._outputs.values()]
-        for layer in self._debugged():
-            tensors += graph.source_tensors(layer) + graph.result_tensors(layer)
-        return tensors
-
-    def _draft_forward(self, outputs: Mapping[str, Tensor]) -> Draft:
-        lowering = self._lowering(training=True)
-        lowering.mark(watched=self._observed_tensors(), stopped=self._stopped)
-        return self._forward(lowering, outputs)
-
-    def _differentiate(self, draft: Draft, given: Iterable[tuple[str, Value]] = ()) -> Gradients:
-        """The backward pass from the `given` gradients of results, and from the loss."""
-        gradients = list(given)
-        if self._loss is not None and "loss" not in dict(gradients):
-            with originating(self._loss._node.label):
-                gradients.append(("loss", full(self._loss.shape, 1, self._loss.dtype)))
-        if not gradients:
-            raise ArgumentError("there is no loss. Use execute_forward, and give gradients to execute_gradient.")
-        seeds: dict[Value, Value] = {}
-        for name, gradient in gradients:
-            result = draft.outputs[name]
-            seeds[result] = seeds[result] + gradient if result in seeds else gradient
-        return differentiate(draft, seeds, self._trained(), self._observed_tensors(), self._updater.scaling)
-
-    def _draft_step(self) -> Draft:
-        draft = self._draft_forward(self._outputs)
-        gradients = self._differentiate(draft)
-        self._updater.lower(draft.lowering, gradients.reached)
-        draft.outputs |= gradients.tensors
-        return draft
-
-    def _draft_accumulation(self) -> Draft:
-        draft = self._draft_forward(self._outputs)
-        gradients = self._differentiate(draft)
-        self._accumulator.lower_addition(draft, gradients.reached)
-        draft.outputs |= gradients.tensors
-        return draft
-
-    def _draft_halves(self, seeds: Seeds) -> Draft:
-        draft = self._draft_forward(self._outputs)
-        inputs = halves.lower_seeds(draft, seeds)
-        gradients = self._differentiate(draft, zip(seeds, inputs, strict=True))
-        states = self._accumulator.lower_addition(draft, gradients.reached)
-        halves.pause(draft, SecondHalf(inputs, dict(gradients.tensors), states))
-        return draft
-
-    def _draft_update(self, reached: Sequence[Weight]) -> Draft:
-        draft, trained = Draft(self._lowering(training=True), {}), self._trained()
-        means = self._accumulator.lower_means(draft.lowering, reached)
-        self._updater.lower(draft.lowering, {weight: mean for weight, mean in means.items() if weight in trained})
-        self._accumulator.share_layouts(draft, reached)
-        return draft
-
-    def _draft_gradients(self) -> Draft:
-        lowering = self._lowering(training=True)
-        lowering.mark(watched=self._observed_tensors(), stopped=self._stopped)
-        draft = Draft(lowering, {} if self._loss is None else {"loss": lowering.lower([self._loss])[0]}, changing=False)
-        gradients = self._differentiate(draft)
-        draft.outputs = {w.name: or_zeros(x, lowering.state(w.storage)) for w, x in gradients.weights.items()}
-        draft.outputs |= gradients.tensors
-        return draft
-
-    def _draft_evaluation(self) -> Draft:
-        draft = self._forward(self._lowering(training=False), {name: self._outputs[name] for name in self._scalars()})
-        return Draft(draft.lowering, {name: draft.outputs[name] for name in self._scalars()}, changing=False)
 
 
 def _check_loss(loss: Tensor, output: Tensor) -> None:

@@ -53,6 +53,8 @@ class Updater:
         self.scaling = LossScale(graph) if precision is Precision.FLOAT16 else None
         self.learning_rate: LearningRate = 0.0
         self.scheduled = False
+        self.can_clip = optimizer is not None and optimizer.descriptor["clipping"] is not None
+        self.clips = Storage((), DataType.BOOL, np.array(self.can_clip).view, graph._guard)
         if optimizer:
             self.set_rate(optimizer.descriptor["learning_rate"])
 
@@ -67,6 +69,11 @@ class Updater:
         self.learning_rate = checked_rate(learning_rate)
         self.scheduled = callable(learning_rate)
         self._rate.overwrite(np.array(0.0 if self.scheduled else learning_rate, np.float64))
+
+    def set_clipping(self, clips: bool) -> None:
+        if clips and not self.can_clip:
+            raise ArgumentError("there is no clipping to apply. Give the optimizer one with clipping=.")
+        self.clips.overwrite(np.array(clips))
 
     def set_count(self, count: int) -> None:
         self.steps.write(checked(integer("step_count", count, least=0), (), DataType.INT64))
@@ -148,6 +155,7 @@ class Updater:
             {name: {key: tensor(value) for key, value in own.items()} for name, own in slots.items()},
             step,
             self._groups,
+            tensor(lowering.state(self.clips)) if self.can_clip else None,
         )
         for name, (weight, new_slots) in results.items():
             states = [weights[name], *(slots[name][key] for key in new_slots)]

@@ -1,0 +1,129 @@
+"""The programs of a training graph. Each is some of: a forward pass, a backward pass, accumulation and an update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ferrule.core.errors import ArgumentError
+from ferrule.graph.halves import Seeds, lower_seeds, pause
+from ferrule.graph.options import CompilationOption
+from ferrule.graph.parameters import Weight
+from ferrule.graph.routine import Draft, Observed, SecondHalf
+from ferrule.graph.tensor import Tensor
+from ferrule.ir.autodiff import backpropagate, or_zeros
+from ferrule.ir.elementwise import cast
+from ferrule.ir.value import Value, originating
+from ferrule.ir.views import full
+
+if TYPE_CHECKING:
+    from ferrule.graph.training import TrainingGraph
+
+
+def step(training: TrainingGraph) -> Draft:
+    draft = _forward(training, training._outputs)
+    of_weights, of_tensors = _backward(training, draft)
+    training._updater.lower(draft.lowering, _reached(of_weights))
+    draft.outputs.update(of_tensors.items())
+    return draft
+
+
+def accumulation(training: TrainingGraph) -> Draft:
+    draft = _forward(training, training._outputs)
+    of_weights, of_tensors = _backward(training, draft)
+    training._accumulator.lower_addition(draft, _reached(of_weights))
+    draft.outputs.update(of_tensors.items())
+    return draft
+
+
+def halves(training: TrainingGraph, seeds: Seeds) -> Draft:
+    """An accumulation that pauses before its backward pass, to be given the gradients of `seeds`."""
+    draft = _forward(training, training._outputs)
+    inputs = lower_seeds(draft, seeds)
+    of_weights, of_tensors = _backward(training, draft, zip(seeds, inputs, strict=True))
+    states = training._accumulator.lower_addition(draft, _reached(of_weights))
+    pause(draft, SecondHalf(inputs, dict(of_tensors.items()), states))
+    return draft
+
+
+def update(training: TrainingGraph, reached: Sequence[Weight]) -> Draft:
+    draft, trained = Draft(training._lowering(training=True), {}), _trained(training)
+    means = training._accumulator.lower_means(draft.lowering, reached)
+    training._updater.lower(draft.lowering, {weight: mean for weight, mean in means.items() if weight in trained})
+    training._accumulator.share_layouts(draft, reached)
+    return draft
+
+
+def gradients(training: TrainingGraph) -> Draft:
+    draft = _forward(training, {} if training._loss is None else {"loss": training._loss}, changing=False)
+    of_weights, of_tensors = _backward(training, draft)
+    draft.outputs = {w.name: or_zeros(x, draft.lowering.state(w.storage)) for w, x in of_weights.items()}
+    draft.outputs.update(of_tensors.items())
+    return draft
+
+
+def evaluation(training: TrainingGraph) -> Draft:
+    scalars = {name: training._outputs[name] for name in training._scalars()}
+    return training._forward(training._lowering(training=False), scalars, changing=False)
+
+
+def observed_tensors(training: TrainingGraph) -> list[Tensor]:
+    """Those whose gradients a backward pass gives, beside the weights'."""
+    graph = training.graph
+    tensors = [graph._inputs[name] for name in (*training._links.sources, *training._feeds.trained)]
+    if CompilationOption.COMPUTE_ALL_GRADIENTS in training.options:
+        tensors += [*graph._inputs.values(), *training._outputs.values()]
+    for layer in training._debugged():
+        tensors += graph.source_tensors(layer) + graph.result_tensors(layer)
+    return [tensor for tensor in tensors if tensor.dtype.is_float]
+
+
+def _forward(training: TrainingGraph, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
+    lowering = training._lowering(training=True)
+    lowering.mark(watched=observed_tensors(training), stopped=training._stopped)
+    return training._forward(lowering, outputs, changing=changing)
+
+
+def _backward(
+    training: TrainingGraph, draft: Draft, given: Iterable[tuple[str, Value]] = ()
+) -> tuple[dict[Weight, Value | None], dict[Observed, Value]]:
+    """The gradients of the weights that train, or None where none flows; and those of the observed tensors."""
+    lowering, scaling, trained = draft.lowering, training._updater.scaling, _trained(training)
+    seeds = _seeds(training._loss, draft, list(given))
+    weights = {weight: value for value, weight in lowering.weights.items() if weight in trained}
+    tensors = {x: lowering.values[x] for x in observed_tensors(training) if x in lowering.values}
+    sources = [*weights.values(), *tensors.values()]
+    found = scaling.backpropagate(lowering, seeds, sources) if scaling else backpropagate(seeds, sources)
+    first = min(seed.serial for seed in seeds.values())
+    draft.backward = range(first, max((x.serial + 1 for x in found if x is not None), default=first))
+    draft.may_overflow = scaling is not None
+    of_tensors = map(or_zeros, found[len(weights) :], tensors.values())
+    return dict(zip(weights, found, strict=False)), {
+        Observed(x, is_gradient=True): cast(gradient, x.dtype) for x, gradient in zip(tensors, of_tensors, strict=True)
+    }
+
+
+def _seeds(loss: Tensor | None, draft: Draft, given: list[tuple[str, Value]]) -> dict[Value, Value]:
+    """The gradient of each result that the backward pass starts from."""
+    if loss is not None and "loss" not in dict(given):
+        with originating(loss._node.label):
+            given = [*given, ("loss", full(loss.shape, 1, loss.dtype))]
+    if not given:
+        raise ArgumentError("there is no loss. Use execute_forward, and give gradients to execute_gradient.")
+    seeds: dict[Value, Value] = {}
+    for name, gradient in given:
+        result = draft.outputs[name]
+        seeds[result] = seeds[result] + gradient if result in seeds else gradient
+    return seeds
+
+
+def _trained(training: TrainingGraph) -> set[Weight]:
+    left_out = {x._node.name for x in training._stopped if x._node.operation in ("input", "parameter")}
+    if training._chosen is not None:
+        left_out |= training.graph._parameters.keys() - training._chosen
+    return {weight for name, weight in training._weights().items() if weight.trainable and name not in left_out}
+
+
+def _reached(gradients: Mapping[Weight, Value | None]) -> dict[Weight, Value]:
+    """As in PyTorch, a parameter that no gradient reaches is left alone, decay and momentum included."""
+    return {weight: gradient for weight, gradient in gradients.items() if gradient is not None}
