@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 
 import ferrule as fr
-from benchmarks import footprint, imported, steps
+from benchmarks import calls, footprint, imported, steps
 from benchmarks.models import MODELS, TUNING
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine
@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 from ferrule.backends.cpu.host import usable_cores
 
 INFERENCE = ["resnet50", "minilm"]
+CALLS = ["parts", "alternating"]
 CPU_TABLES = ["start", "memory", *INFERENCE, "minilm-tuning", "minilm-start"]
 
 
@@ -23,7 +24,7 @@ def main() -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any of {', '.join([*WORKLOADS, *CPU_TABLES])} (default: all; on a GPU, the workloads); "
+        help=f"any of {', '.join([*WORKLOADS, *CALLS, *CPU_TABLES])} (default: all; on a GPU, up to alternating); "
         f"{', '.join(name for name in MODELS if name not in INFERENCE)}; or "
         "`layers`, then any words that its rows must contain one of",
     )
@@ -40,7 +41,7 @@ def main() -> None:
 
     device = fr.Device(options.device)
     machine = Machine(str(device), options.threads, options.precision)
-    known = [*WORKLOADS, *([] if machine.is_gpu else CPU_TABLES)]
+    known = [*WORKLOADS, *CALLS, *([] if machine.is_gpu else CPU_TABLES)]
     is_mixed = machine.precision != "float32"
     names = options.names or (list(WORKLOADS) if is_mixed else known)
     known = list(dict.fromkeys([*known, *([] if machine.is_gpu else MODELS)]))
@@ -62,9 +63,13 @@ def main() -> None:
             parser.error(f"no row of the layers' table contains {' or '.join(names[1:])}")
         layers.print_table(cases, machine)
         return
+    pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
     if workloads := {name: WORKLOADS[name] for name in names if name in WORKLOADS}:
-        pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
         steps.print_table(workloads, machine, pace, compiled=options.compile)
+    if "parts" in names:
+        calls.print_parts("cnn", WORKLOADS["cnn"], machine, pace)
+    if "alternating" in names:
+        calls.print_alternating("tiny", WORKLOADS["tiny"], machine, pace)
     if "start" in names:
         footprint.print_start("cnn", WORKLOADS["cnn"], machine)
     if "memory" in names:

@@ -216,7 +216,10 @@ def test_calls_out_of_order_change_nothing(device):
 
 def test_weights_must_not_change_between_the_halves(device):
     training = trainer(device)
-    for change in (lambda: training.graph.parameters["last.bias"].write(np.ones(3)), lambda: training.execute(samples())):
+    for change in (
+        lambda: training.graph.parameters["last.bias"].write(np.ones(3)),
+        lambda: training.execute(samples()),
+    ):
         training.execute_forward(samples())
         change()
         with pytest.raises(fr.CallOrderError, match=r"'last\.bias' has changed since execute_forward"):
@@ -286,7 +289,11 @@ def test_a_stopped_gradient_is_a_detached_one(device, tmp_path):
 def test_an_input_can_be_trained(device, tmp_path):
     graph, loss, _ = network()
     graph.parameters.freeze()
-    training, twin, batch = fr.TrainingGraph(graph, loss, fr.optimizers.Adam(0.1), device=device), Twin(graph), samples(7)
+    training, twin, batch = (
+        fr.TrainingGraph(graph, loss, fr.optimizers.Adam(0.1), device=device),
+        Twin(graph),
+        samples(7),
+    )
     with pytest.raises(fr.DataTypeError, match="input 'y': only floats can train"):
         training.train_inputs(batch)
     training.train_inputs({"x": batch["x"]})

@@ -42,7 +42,10 @@ def test_bound_inputs_are_copies_that_calls_may_leave_out(device):
     a[:] = 0
     assert list(inference.execute({"b": [1, 1]})["y"]) == [4, 6]
     assert list(inference.execute({"a": [2], "b": [1]})["y"]) == [1]
-    for inputs, message in [({"b": [1, 1], "c": 1}, "no input 'c'"), ({"b": [1, 1], "a": [[1]]}, "'a' must have shape")]:
+    for inputs, message in [
+        ({"b": [1, 1], "c": 1}, "no input 'c'"),
+        ({"b": [1, 1], "a": [[1]]}, "'a' must have shape"),
+    ]:
         with pytest.raises(fr.FerruleError, match=message):
             inference.bind_and_write_data(inputs)
     skip = "skip_writing_input_data_to_device"
@@ -312,7 +315,9 @@ def test_blend_is_a_moving_average_on_the_device(device, monkeypatch):
         training.execute(samples())
         average.parameters.blend(source, rate)
         for name, array in source.state_dict().items():
-            np.testing.assert_allclose(average.parameters[name].numpy(), expected[name].lerp_(torch.tensor(array), rate), 1e-5, 1e-7)
+            np.testing.assert_allclose(
+                average.parameters[name].numpy(), expected[name].lerp_(torch.tensor(array), rate), 1e-5, 1e-7
+            )
         inference.execute(samples())
         if step == 0:
             monkeypatch.delattr(Storage, "upload")

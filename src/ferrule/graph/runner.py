@@ -5,15 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ferrule.core.arguments import integer, text
-from ferrule.core.dtypes import DataType, Number, convert_losslessly
-from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, FerruleError, blaming, listing
+from ferrule.core.dtypes import DataType, Number
+from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, blaming
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.feeds import Feeds
@@ -24,17 +24,15 @@ from ferrule.graph.node import Node
 from ferrule.graph.options import CompilationOption, ExecutionOption, Option, Options, chosen
 from ferrule.graph.parameters import Weight
 from ferrule.graph.requests import Buffers, Request, seconds_by_layer
-from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, by_name, check_known, named
+from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, by_name, named
 from ferrule.graph.submitting import CompletionHandler, Results, complete
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, as_device, backend_of
-from ferrule.runtime.executable import sizes_of
-from ferrule.runtime.feeding import Feeder, host_array
+from ferrule.runtime.feeding import Feeder
 from ferrule.runtime.guards import Guard, Queue, combine
 from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
-from ferrule.target.backend import Data
 
 if TYPE_CHECKING:
     from ferrule.graph.layer import Layer
@@ -321,7 +319,9 @@ class Runner:
     def _lowering(self, *, training: bool) -> Lowering:
         if self._revision != self._graph._revision:
             raise ArgumentError("substitute has changed the graph since this executable was made. Make a new one.")
-        return Lowering(self._graph, self._own_state, self._randomness, self._precision, self._feeds.fixed, training=training)
+        return Lowering(
+            self._graph, self._own_state, self._randomness, self._precision, self._feeds.fixed, training=training
+        )
 
     def _forward(self, lowering: Lowering, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
         """The draft that computes `outputs`. If it is `changing`, it also assigns states and gives the results of

@@ -28,14 +28,11 @@ from ferrule.graph.optimizer import LearningRate, Optimizer
 from ferrule.graph.options import CompilationOption, ExecutionOption, Options
 from ferrule.graph.parameters import Parameter, Selection, Weight, as_globs
 from ferrule.graph.requests import Buffers, Request
-from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, SecondHalf, by_name, named
+from ferrule.graph.routine import Inputs, Observed, Outcome, Routine, by_name, named
 from ferrule.graph.runner import Runner
 from ferrule.graph.submitting import CompletionHandler
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.updating import OptimizerDeviceData, Updater
-from ferrule.ir.autodiff import or_zeros
-from ferrule.ir.value import Value, originating
-from ferrule.ir.views import full
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device
 from ferrule.target.backend import Data
