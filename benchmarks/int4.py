@@ -50,7 +50,11 @@ class FerruleChain(Contender):
             q = assemble((chain.width, chain.depth), 4, chain.group_size, parts, zero=8)
             y = y[:, : chain.depth] @ graph.parameter(f"w{number}", q.shape, q).T
         self._inference = fr.InferenceGraph(
-            graph, device=machine.device, threads=machine.threads, outputs={"y": y}, precision="int8" if rounds else None
+            graph,
+            device=machine.device,
+            threads=machine.threads,
+            outputs={"y": y},
+            precision="int8" if rounds else None,
         )
         self._inference.bind_and_write_data({"x": chain.first()})
 
@@ -79,11 +83,16 @@ class OnnxRuntimeChain(Contender):
                 ),
             ]
         ends = ([helper.make_tensor_value_info(f"y{n}", TensorProto.FLOAT, None)] for n in (0, chain.sets))
-        graph = helper.make_graph(nodes, "chain", *ends, [numpy_helper.from_array(x, name) for name, x in arrays.items()])
+        graph = helper.make_graph(
+            nodes, "chain", *ends, [numpy_helper.from_array(x, name) for name, x in arrays.items()]
+        )
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
         model, options = helper.make_model(graph, opset_imports=opsets, ir_version=10), onnxruntime.SessionOptions()
         options.intra_op_num_threads = machine.threads
-        self._session, self._feed = onnxruntime.InferenceSession(model.SerializeToString(), options), {"y0": chain.first()}
+        self._session, self._feed = (
+            onnxruntime.InferenceSession(model.SerializeToString(), options),
+            {"y0": chain.first()},
+        )
 
     def step(self) -> np.ndarray:
         return self._session.run(None, self._feed)[0]
@@ -136,7 +145,10 @@ def print_table(machine: Machine, pace: Pace, **sizes: int) -> None:
     report.heading("int4, activations", "Ferrule, ms", f"{name}, ms", "Times faster", "Ferrule, GB/s")
     for activations, (rounds, tolerance) in rows.items():
         with Worker(__name__) as first, Worker(__name__) as second:
-            ours, theirs = first.make("FerruleChain", chain, machine, rounds), second.make(f"{peer}Chain", chain, machine, rounds)
+            ours, theirs = (
+                first.make("FerruleChain", chain, machine, rounds),
+                second.make(f"{peer}Chain", chain, machine, rounds),
+            )
             actual, expected = ours.call("result"), theirs.call("result")
             if not (error := abs(actual - expected).max() / abs(expected).max()) <= tolerance:
                 raise DisagreementError(f"with {activations} activations, the results differ by {error:.2g}.")

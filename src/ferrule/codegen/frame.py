@@ -58,7 +58,7 @@ class Frame:
         lanes, index_type = grid.lanes, DataType.INT32 if narrow else DataType.INT64
         if group.scheduled and isinstance(group.scheduled.op, UserKernel):
             lanes, index_type = LANES, DataType.INT64  # It means the same on every device.
-        self.kernel = lang.Kernel(lanes, index_type, converts_halves=grid.converts_halves)
+        self.kernel = lang.Kernel(lanes, index_type, native_halves=grid.native_halves)
         self.indexer = Indexer(self.kernel)
 
         # A state that is updated in place is read and written through one pointer.

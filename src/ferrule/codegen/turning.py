@@ -6,10 +6,10 @@ from ferrule.codegen.axes import Axis, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.core.dtypes import DataType, working_type
+from ferrule.core.dtypes import working_type
 from ferrule.ir.elements import Read
 from ferrule.lang.indexing import Guards
-from ferrule.lang.kernel import Value
+from ferrule.lang.math import transposed
 
 
 def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Sequence[Read], width: int) -> None:
@@ -26,7 +26,7 @@ def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Seq
             places = [dims.minimum(block * k.lanes + lane, columns - 1) for lane in range(k.lanes)]
             spots = [corner.moved(down.symbol, rows, guards).moved(across.symbol, place) for place in places]
             for read, tile in tiles.items():
-                vectors = _transposed([frame.evaluate([read], spot)[0].splat() for spot in spots])
+                vectors = transposed([frame.evaluate([read], spot)[0].splat() for spot in spots])
                 for row, vector in enumerate(vectors):
                     first = (rows - indexer.lane.dim + row) * pitch + block * k.lanes
                     indexer.store(tile, first + indexer.lane.dim, vector)
@@ -41,16 +41,3 @@ def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Seq
     with indexer.when(columns - 1):
         indexer.sweep(steps_of(down, corner), 1, fill)
         visit(indexer, [down, across], width, [corner], compute)
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Each round swaps one bit of a lane's number with that bit of its vector's."""
-    k = vectors[0].kernel
-    distance = 1
-    while distance < k.lanes:
-        odd = (k.lane(DataType.INT32) & distance).differs(0)
-        partners = [vectors[number ^ distance].exchange(distance) for number in range(k.lanes)]
-        pairs = enumerate(zip(vectors, partners, strict=True))
-        vectors = [odd.select(own, other) if n & distance else odd.select(other, own) for n, (own, other) in pairs]
-        distance *= 2
-    return vectors

@@ -15,6 +15,7 @@ from ferrule.graph.accumulating import Accumulator
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Path
 from ferrule.graph.initializers import checked
+from ferrule.graph.named import Named
 from ferrule.graph.optimizer import Optimizer, Savable
 from ferrule.graph.parameters import Weight
 from ferrule.graph.saving import decode, describe_graph, encode, rebuild_graph, reference, referent
@@ -140,14 +141,17 @@ def restore(training: TrainingGraph, path: Path) -> None:
         frozen = {n["name"]: n["frozen"] for n in description["graph"]["nodes"] if n["operation"] == "parameter"}
     parameters = training.graph.parameters
     with blaming(os.fspath(path)), training.graph._locked():
-        weights = {name: parameter._weight.storage for name, parameter in parameters.items()}
+        weights = {name: parameter._weight for name, parameter in parameters.items()}
         if set(weights) != set(frozen):
             raise UnknownNameError(
                 f"the run is of another network. Only one has {listing(sorted(set(weights) ^ set(frozen)))}."
             )
         if strays := inputs.symmetric_difference(training._feeds.trained):
             raise UnknownNameError(f"only one of the two runs trains the input {listing(sorted(strays))}.")
-        _take(training, slots, arrays, weights | _private_storages(training))
+        values = {weight: weight.checked(Named("saved parameter", arrays)[name]) for name, weight in weights.items()}
+        _take(training, slots, arrays, _private_storages(training))
+        for weight, array in values.items():
+            weight.write(array)
         for name, parameter in parameters.items():
             parameter.trainable = not frozen[name]
         if has_rate and training.optimizer and not isinstance(rate, _UsersCode):

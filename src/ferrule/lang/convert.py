@@ -1,7 +1,7 @@
 """Conversions between data types, with the same result on every device.
 
-A 16-bit float is a uint16 in memory and a float32 in registers. On a CPU its conversions are integer code,
-because LLVM turns the built-in ones into calls that do not link on every CPU.
+A 16-bit float is a uint16 in memory and a float32 in registers. Where a device has no instruction for a
+conversion it is integer code, because LLVM would make a call that does not link.
 """
 
 from ferrule.core.dtypes import DataType, limits, working_type
@@ -26,7 +26,7 @@ def from_memory(stored: Value, dtype: DataType) -> Value:
     k = stored.kernel
     if dtype is DataType.BFLOAT16:
         x = (stored.cast(BITS) << 16).bitcast(FLOAT)
-    elif k.converts_halves:
+    elif dtype in k.native_halves:
         x = k.pure("widen", (stored,), FLOAT, stored.vector)
     else:
         x = _widen_float16(stored.cast(BITS))
@@ -40,7 +40,7 @@ def to_memory(x: Value, dtype: DataType) -> Value:
     if working_type(dtype) is not dtype:
         if (x, dtype) in k.halves:
             return k.halves[x, dtype]
-        if k.converts_halves:
+        if dtype in k.native_halves:
             return k.pure("narrow", (x,), memory_type(dtype), x.vector, dtype)
         x = _narrow_bfloat16(x) if dtype is DataType.BFLOAT16 else _narrow_float16(x)
     return x.cast(memory_type(dtype))

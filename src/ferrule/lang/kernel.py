@@ -209,11 +209,13 @@ class Variable:
 class Kernel:
     """The trace of one kernel. Its arguments are its `pointers`, then its `sizes`."""
 
-    def __init__(self, lanes: int, index_type: DataType = DataType.INT64, *, converts_halves: bool = False) -> None:
+    def __init__(
+        self, lanes: int, index_type: DataType = DataType.INT64, *, native_halves: tuple[DataType, ...] = ()
+    ) -> None:
         self.lanes = lanes
         self.index_type = index_type
-        self.converts_halves = converts_halves
-        """Whether the device has instructions that convert to and from 16-bit floats."""
+        self.native_halves = native_halves
+        """The 16-bit floats that the device has instructions to convert to and from."""
         self.halves: dict[tuple[Value, DataType], Value] = {}
         """The 16 bits from which a value was widened, so that storing it need not round it again."""
         self.body = self.block = Block(None, True, 0)

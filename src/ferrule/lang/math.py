@@ -70,6 +70,19 @@ def spread_totals(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def transposed(vectors: list[Value]) -> list[Value]:
+    """A square of `vectors`, turned. Each round swaps one bit of a lane's number with that bit of its vector's."""
+    k = vectors[0].kernel
+    distance = 1
+    while distance < k.lanes:
+        odd = (k.lane(DataType.INT32) & distance).differs(0)
+        partners = [vectors[number ^ distance].exchange(distance) for number in range(k.lanes)]
+        pairs = enumerate(zip(vectors, partners, strict=True))
+        vectors = [odd.select(own, other) if n & distance else odd.select(other, own) for n, (own, other) in pairs]
+        distance *= 2
+    return vectors
+
+
 def clamp(x: Value, low: Number, high: Number) -> Value:
     """`x` limited to a range. NaN stays NaN."""
     x = (x < low).select(low, x)

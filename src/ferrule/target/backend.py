@@ -58,8 +58,8 @@ class Grid:
     """Whether 32-bit index arithmetic is faster than 64-bit."""
     spare_bytes: int
     """An arena up to this size reuses nothing, so that independent launches can overlap."""
-    converts_halves: bool = False
-    """Whether it has instructions that convert to and from 16-bit floats."""
+    native_halves: tuple[DataType, ...] = ()
+    """The 16-bit floats that it has instructions to convert to and from."""
 
 
 class Compiler(Protocol):

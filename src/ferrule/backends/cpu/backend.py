@@ -7,12 +7,13 @@ from ferrule.backends.cpu import host, jit, memory
 from ferrule.backends.cpu.attention import AttendInTiles, trace_in_tiles
 from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.emitter import emit
-from ferrule.backends.cpu.gemm import trace_contraction
+from ferrule.backends.cpu.gemm import ContractionSchedule
 from ferrule.backends.cpu.launcher import LoadedProgram
 from ferrule.backends.cpu.legalize import legalize
 from ferrule.backends.cpu.quantized import PackedProduct, trace_packed_product
 from ferrule.backends.cpu.rounding import RoundBlocks, trace_rounding
 from ferrule.backends.cpu.targets import Target
+from ferrule.backends.cpu.unpacking import UnpackingContraction, UnpackingSchedule
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core.dtypes import DataType, HostArray
@@ -36,9 +37,11 @@ class CpuCompiler:
             turns_tiles=True,
             narrow_indices=False,
             spare_bytes=0,
+            native_halves=(DataType.FLOAT16,) * ("f16c" in target.features or target.architecture == "aarch64"),
         )
         self.schedules: Schedules = {
-            Contraction: partial(trace_contraction, target=target),
+            Contraction: partial(ContractionSchedule.trace, target=target),
+            UnpackingContraction: partial(UnpackingSchedule.trace, target=target),
             PackedProduct: partial(trace_packed_product, target=target),
             AttendInTiles: partial(trace_in_tiles, target=target),
             RoundBlocks: trace_rounding,

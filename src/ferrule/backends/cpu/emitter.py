@@ -262,6 +262,10 @@ class _Printer:
                 return self.call(kind, function, [(kind, self.name(operands[0])), *factors])
             case "select":
                 return self.let(f"select {', '.join(map(self.typed, operands))}")
+            case "widen" | "narrow":
+                half = f"<{self.lanes} x half>" if value.vector else "half"
+                first, second = ("bitcast", "fpext") if value.op == "widen" else ("fptrunc", "bitcast")
+                return self.let(f"{second} {half} {self.let(f'{first} {self.typed(operands[0])} to {half}')} to {kind}")
             case "bitcast":
                 return self.let(f"bitcast {self.typed(operands[0])} to {kind}")
             case "cast":

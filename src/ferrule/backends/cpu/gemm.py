@@ -22,27 +22,29 @@ from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Read
 from ferrule.ir.groups import Store, index_symbols
 from ferrule.lang.indexing import Guards
-from ferrule.lang.kernel import Pointer, Variable
+from ferrule.lang.kernel import Pointer, Value, Variable
 from ferrule.lang.math import fma
 
 LEAST_PREFETCHED = 2048  # Fewer elements than this are likely to be in cache.
 
 
-def trace_contraction(frame: Frame, target: Target) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-    schedule = _Schedule(frame, target)
-    with frame.guarded():
-        schedule.trace()
-    return schedule.tasks, schedule.op.work(schedule.result) + schedule.result.size * frame.group.cost
+class ContractionSchedule:
+    """A subclass may get `b` in another way, through the methods whose names are public."""
 
+    @classmethod
+    def trace(cls, frame: Frame, target: Target) -> tuple[Dim, Dim]:
+        """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
+        schedule = cls(frame, target)
+        with frame.guarded():
+            schedule._trace()
+        return schedule.tasks, schedule.op.work(schedule.result) + schedule.result.size * frame.group.cost
 
-class _Schedule:
     def __init__(self, frame: Frame, target: Target) -> None:
         self.frame, self.k, self.indexer = frame, frame.kernel, frame.indexer
         result = frame.group.scheduled
         assert result is not None and isinstance(result.op, Contraction)
         self.result, self.op, self.unroll = result, result.op, target.unroll
-        self.a, self.b = frame.group.operands
+        self.a, self.b = frame.group.operands[:2]
         self.multiply_add = dot_pairs if self.a.dtype is PAIR else fma
         a_shape, first_row = result.operands[0].shape, self.op.batch_axes
         self.row_shape = a_shape[first_row : first_row + self.op.row_axes]
@@ -71,7 +73,7 @@ class _Schedule:
         self.first_row, self.first_panel = row_block * self.block_rows, column_block * self.tiling.panels
         self.row_count = dims.minimum(self.block_rows, self.rows - self.first_row)
         self.depth = index_symbols(self.depth_shape, "$depth")
-        self.blocks, self.within = self._divide_depth(target.depth_block)
+        self.blocks, self.within = self.divide_depth(target.depth_block)
 
     def _a_offset(self, row: Shape, depth: Shape) -> Dim:
         return self._offset(self.a, 0, (*self.batch, *row, *depth))
@@ -82,7 +84,7 @@ class _Schedule:
     def _offset(self, read: Read, operand: int, index: Shape) -> Dim:
         return dims.substitute(read.offset, place_of(self.result.operands[operand].shape, index))
 
-    def _divide_depth(self, most: int) -> tuple[list[Axis], list[Axis]]:
+    def divide_depth(self, most: int) -> tuple[list[Axis], list[Axis]]:
         """The depth axes that count blocks of about `most` terms, and those within a block."""
         axes = [
             Axis(symbol, extent, extent)
@@ -105,7 +107,7 @@ class _Schedule:
             room //= length
         return [], axes
 
-    def trace(self) -> None:
+    def _trace(self) -> None:
         tiling, indexer = self.tiling, self.indexer
         self.row_offsets = self.k.scratch(DataType.INT64, self.block_rows)
         self.sums = self.k.scratch(
@@ -146,11 +148,13 @@ class _Schedule:
         continues, is_last, has_terms = guards
         tiling, indexer = self.tiling, self.indexer
         sums = indexer.address(self.sums, slot * self.block_rows * tiling.columns if self.blocks else 0)
+        with indexer.when(has_terms):
+            self.begin_block(start, panel * tiling.columns)
         row: Dim = 0
         for height, count in tiling.cover(self.row_count):
             with indexer.loop(count) as tile:
                 first = row + tile * height
-                self._prefetch_b(start, panel, first, height)
+                self.prefetch_b(start, panel, first, height)
                 with indexer.when(is_last):
                     self._prefetch_epilogue(panel, first, height)
                 self._tile(start, sums, first, height, panel * tiling.columns, width, continues, has_terms)
@@ -174,8 +178,7 @@ class _Schedule:
         def multiply(spots: Sequence[Spot]) -> None:
             for spot in spots:
                 depth = tuple(map(spot.locate, self.depth))
-                b = self.frame.pointers[self.b.tensor]
-                vectors = [indexer.load(b, self._b_offset(depth, column + at), (width - 1 - at,)) for at in lanes_at]
+                vectors = [self.b_vector(depth, column, at, width) for at in lanes_at]
                 along = self._a_offset(no_row, depth) - self._a_offset(no_row, (0,) * len(depth))
                 for pointer, line in zip(a_rows, accumulators, strict=True):
                     scalar = indexer.load(pointer, along)
@@ -198,7 +201,15 @@ class _Schedule:
             for place, accumulator in zip(line, variables, strict=True):
                 indexer.store(sums, place, accumulator.value)
 
-    def _prefetch_b(self, start: Spot, panel: Dim, row: Dim, height: int) -> None:
+    def begin_block(self, start: Spot, left: Dim) -> None:
+        """Make the block of `b` ready that begins at the depth `start` and the column `left`."""
+
+    def b_vector(self, depth: Shape, left: Dim, at: Dim, width: Dim) -> Value:
+        """The terms of `b` in the columns `at` of the panel that begins at `left`, and has `width` columns."""
+        pointer = self.frame.pointers[self.b.tensor]
+        return self.indexer.load(pointer, self._b_offset(depth, left + at), (width - 1 - at,))
+
+    def prefetch_b(self, start: Spot, panel: Dim, row: Dim, height: int) -> None:
         """Each row of a task fetches its share of the block of `b` that comes next."""
         columns, indexer = self.tiling.columns, self.indexer
         size = dims.bound(dims.product(axis.count for axis in self.within)) * columns

@@ -11,6 +11,7 @@ from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.pairs import paired_operands
 from ferrule.backends.cpu.quantized import packed_product
 from ferrule.backends.cpu.targets import Target
+from ferrule.backends.cpu.unpacking import unpacking_product
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -45,7 +46,8 @@ def legalize(value: Value, target: Target, precision: Precision) -> Value | None
     if isinstance(value.op, Attention):
         return cached_attention(value)
     if isinstance(value.op, QuantizedMatMul):
-        return packed_product(target, value.op, value.operands[0], value.operands[1:])
+        a, *parts = value.operands
+        return packed_product(target, value.op, a, parts) or unpacking_product(target, value.op, a, parts)
     op = value.op
     if not (isinstance(op, Product) and value.dtype.is_float) or op.rounds:
         return None

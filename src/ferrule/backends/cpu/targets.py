@@ -41,7 +41,7 @@ BYTE_DOTS = {  # By lanes, the better first: a feature, and its instruction.
     8: (("avxvnni", "vnni"), ("avx2", "maddubs")),
     4: (("dotprod", "sdot"),),
 }
-_AVX2 = ("avx", "avx2", "bmi", "bmi2", "fma")
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _WIDEST = Target("avx512", "x86_64", _AVX512, "skylake-avx512", 16, 4, 6, 4, 128, 2**20)
 TARGETS = {
@@ -70,7 +70,7 @@ def host_targets() -> tuple[Target, ...]:
         present = set()
 
     def extended(target: Target) -> Target:
-        best = [feature for feature, _ in BYTE_DOTS[target.lanes][:1] if feature in present]
+        best = [feature for feature, _ in BYTE_DOTS[target.lanes][:1] if feature in present - set(target.features)]
         return replace(target, features=(*target.features, *best))
 
     return tuple(extended(target) for target in candidates if present.issuperset(target.features))

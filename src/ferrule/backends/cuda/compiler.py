@@ -12,6 +12,7 @@ from ferrule.backends.cuda.quantized import PackedDots, trace_packed_dots
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
+from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
@@ -33,7 +34,7 @@ class CudaCompiler:
         turns_tiles=False,
         narrow_indices=True,
         spare_bytes=96 * MEBIBYTE,
-        converts_halves=True,
+        native_halves=(DataType.FLOAT16, DataType.BFLOAT16),
     )
 
     def __init__(self, architecture: str) -> None:
