@@ -18,7 +18,7 @@ from ferrule.graph.initializers import checked
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import Optimizer, Savable
 from ferrule.graph.parameters import Weight
-from ferrule.graph.saving import decode, describe_graph, encode, rebuild_graph, reference, referent
+from ferrule.graph.saving import decode, describe_graph, encode, kernel_classes, rebuild_graph, reference, referent
 from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -103,11 +103,17 @@ def _run_in(description: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def load(
-    kind: type[TrainingGraph], path: Path, optimizer: Optimizer | None, precision: str | None, **settings: Any
+    kind: type[TrainingGraph],
+    path: Path,
+    optimizer: Optimizer | None,
+    kernels: Any,
+    precision: str | None,
+    **settings: Any,
 ) -> TrainingGraph:
+    classes = kernel_classes(kernels)
     with files.reading(path) as (description, arrays):
         run = _run_in(description)
-        graph = rebuild_graph(description, arrays)
+        graph = rebuild_graph(description, arrays, classes)
         outputs = {name: referent(graph, place) for name, place in run["outputs"].items()}
         loss = outputs["loss"] if run.get("has_loss", True) else None
         globs, slots = run["parameters"], list(run["slots"])

@@ -314,12 +314,14 @@ class Graph(Shortcuts):
             files.write(path, *describe_graph(self))
 
     @staticmethod
-    def load(path: Path) -> Graph:
-        """Read the graph in a file from `Graph.save` or `TrainingGraph.save`. No code is run from the file."""
-        from ferrule.graph.saving import rebuild_graph
+    def load(path: Path, *, kernels: Sequence[Any] = ()) -> Graph:
+        """Read the graph in a file from `Graph.save` or `TrainingGraph.save`. No code is run from the file, so
+        `kernels` must list the classes of any of your own kernels in it."""
+        from ferrule.graph.saving import kernel_classes, rebuild_graph
 
+        classes = kernel_classes(kernels)
         with files.reading(path) as (description, arrays):
-            return rebuild_graph(description, arrays)
+            return rebuild_graph(description, arrays, classes)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes from {list(self._inputs)} to {list(self._outputs)}>"

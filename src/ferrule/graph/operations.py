@@ -4,7 +4,7 @@ An operation is a function from IR values to IR values. Its settings are keyword
 hold, or sizes; together with its name they are all that a saved graph records, so neither may change.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from ferrule.ir.value import Value
@@ -29,9 +29,15 @@ class Context(Protocol):
 Lower = TypeVar("Lower", bound=Callable[..., Value | tuple[Value, ...]])
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 
+Revive = Callable[[Mapping[str, Any], Mapping[str, type]], Mapping[str, Any]]
+"""Makes a node's settings from those in a file, and from the user's classes that were passed to `load`, by name."""
+REVIVERS: dict[str, Revive] = {}
 
-def operation(name: str) -> Callable[[Lower], Lower]:
+
+def operation(name: str, *, revive: Revive | None = None) -> Callable[[Lower], Lower]:
     """Register `lower(context, *sources, **settings)` under `name`."""
+    if revive:
+        REVIVERS[name] = revive
 
     def register(lower: Lower) -> Lower:
         OPERATIONS[name] = lower

@@ -9,12 +9,12 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Symbolic
-from ferrule.core.errors import ArgumentError, FileFormatError
+from ferrule.core.errors import ArgumentError, DataTypeError, FileFormatError
 from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import Call, Node
-from ferrule.graph.operations import OPERATIONS
+from ferrule.graph.operations import OPERATIONS, REVIVERS
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.tensor import Tensor
 
@@ -101,12 +101,19 @@ def _describe_node(node: Node, arrays: Arrays) -> dict[str, Any]:
     return record | {"sources": list(map(reference, node.sources)), "settings": settings, "training": node.training}
 
 
-def rebuild_graph(description: Mapping[str, Any], arrays: Arrays) -> Graph:
+def kernel_classes(kernels: Any) -> dict[str, type]:
+    """The classes of the user's `kernels`, which may be classes already, by the names that files know them by."""
+    if not isinstance(kernels, list | tuple) or not all(hasattr(kernel, "_saved_as") for kernel in kernels):
+        raise DataTypeError(f"kernels must be a list of kernels or of their classes, but is {kernels!r}.")
+    return {kernel._saved_as: kernel if isinstance(kernel, type) else type(kernel) for kernel in kernels}
+
+
+def rebuild_graph(description: Mapping[str, Any], arrays: Arrays, classes: Mapping[str, type]) -> Graph:
     saved = description["graph"]
     graph = Graph(seed=saved["seed"], dtype=saved["dtype"])
     for number, record in enumerate(saved["nodes"]):
         with graph._within(record["name"], record.get("training", True)):
-            _rebuild_node(graph, record, arrays, f"{PRIVATE}node/{number}")
+            _rebuild_node(graph, record, arrays, f"{PRIVATE}node/{number}", classes)
         if len(graph._nodes) != number + 1:
             raise FileFormatError(f"node {number} of the file's description is not valid.")
     for name, place in saved["outputs"].items():
@@ -134,7 +141,9 @@ def _rebuild_calls(graph: Graph, calls: Sequence[Mapping[str, Any]], layers: Seq
         graph._end_call(graph._calls[-1], results)
 
 
-def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: str) -> None:
+def _rebuild_node(
+    graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: str, classes: Mapping[str, type]
+) -> None:
     name = record["name"]
     match record["operation"]:
         case "input":
@@ -156,7 +165,8 @@ def _rebuild_node(graph: Graph, record: Mapping[str, Any], arrays: Arrays, key: 
             graph.constant(arrays[key], arrays[key].dtype.name)
         case operation if operation in OPERATIONS:
             settings = {name: decode(setting) for name, setting in record["settings"].items()}
-            graph._apply(operation, [referent(graph, place) for place in record["sources"]], settings)
+            revived = REVIVERS[operation](settings, classes) if operation in REVIVERS else settings
+            graph._apply(operation, [referent(graph, place) for place in record["sources"]], revived)
         case operation:
             raise FileFormatError(
                 f"the file uses the operation {operation!r}, which this release lacks. Upgrade Ferrule."

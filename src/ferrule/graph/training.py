@@ -306,15 +306,17 @@ class TrainingGraph(Runner):
         device: Device | str = "any",
         threads: int | None = None,
         optimizer: Optimizer | None = None,
+        kernels: Sequence[Any] = (),
         precision: Precision | str | None = None,
         options: Options = (),
     ) -> TrainingGraph:
-        """Continue a saved run, on any device. Pass `optimizer` again if it, or its schedule, is your own code.
+        """Continue a saved run, on any device. Pass `optimizer` again if it, or its schedule, is your own code, and
+        the classes of your own `kernels`.
 
         `precision` defaults to that of the saved run.
         """
         return checkpoints.load(
-            TrainingGraph, path, optimizer, precision, device=device, threads=threads, options=options
+            TrainingGraph, path, optimizer, kernels, precision, device=device, threads=threads, options=options
         )
 
     def restore(self, path: Path) -> None:

@@ -29,6 +29,7 @@ from ferrule.kernels.slicing import StridedSlice, StridedSliceGradient
 from ferrule.kernels.sources import MultiaryBase
 from ferrule.kernels.state import GradientState
 from ferrule.kernels.temporary import TemporaryArray, ordinary_allocator, temporary_allocator
+from ferrule.kernels.user import UserKernel
 from ferrule.kernels.window import Window
 
 __all__ = [
@@ -79,6 +80,7 @@ __all__ = [
     "TemporaryArray",
     "UnaryGradientKernel",
     "UnaryKernel",
+    "UserKernel",
     "VectorLUTDequantize",
     "Window",
     "ordinary_allocator",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
@@ -156,17 +156,7 @@ class Kernel:
     def deserialize(cls, data: bytes | str, device: Device | str | DeviceProvider | None = None) -> Self:
         """The kernel that `serialize` saved, whose class must be defined. It runs no code from `data`."""
         device = device.device if isinstance(device, DeviceProvider) else device
-        try:
-            description = json.loads(data)
-            if description["format"] != FORMAT:
-                raise ValueError(f"its format is {description['format']!r}")
-            if integer("version", description["version"], least=1) > VERSION:
-                raise FileFormatError(f"the kernel has format version {description['version']}. Upgrade Ferrule.")
-            kernel = _restore(description)
-        except FileFormatError:
-            raise
-        except (FerruleError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-            raise FileFormatError(f"the data is not a serialized kernel: {error}") from error
+        kernel = restore(data, _defined)
         if not isinstance(kernel, cls):
             raise FileFormatError(f"the data holds a {type(kernel).__name__}, which is not a {cls.__name__}.")
         return kernel.copy(device)
@@ -252,16 +242,33 @@ def _describe(kernel: object) -> dict[str, Any]:
     return {"class": kernel._saved_as, "label": kernel.label, "options": kernel.options, "properties": properties}
 
 
-def _restore(description: Any) -> Kernel:
-    if description["class"] not in CLASSES:
-        raise FileFormatError(
-            f"there is no kernel class {description['class']!r}. Define it first, or upgrade Ferrule."
-        )
-    kind = CLASSES[description["class"]]
+def restore(data: bytes | str, find: Callable[[str], type[Kernel]]) -> Kernel:
+    """The kernel that `serialize` saved. `find` gives the class of a name."""
+    try:
+        description = json.loads(data)
+        if description["format"] != FORMAT:
+            raise ValueError(f"its format is {description['format']!r}")
+        if integer("version", description["version"], least=1) > VERSION:
+            raise FileFormatError(f"the kernel has format version {description['version']}. Upgrade Ferrule.")
+        return _restore(description, find)
+    except FileFormatError:
+        raise
+    except (FerruleError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise FileFormatError(f"the data is not a serialized kernel: {error}") from error
+
+
+def _defined(name: str) -> type[Kernel]:
+    if name not in CLASSES:
+        raise FileFormatError(f"there is no kernel class {name!r}. Define it first, or upgrade Ferrule.")
+    return CLASSES[name]
+
+
+def _restore(description: Any, find: Callable[[str], type[Kernel]]) -> Kernel:
+    kind = find(description["class"])
     kernel = kind.__new__(kind)
     kernel.label, kernel.options = description["label"], description["options"]
     for name, value in description["properties"].items():
         if callable(getattr(kind, name, None)) or name in Kernel.__slots__:
             raise ValueError(f"{name!r} is not a property")
-        setattr(kernel, name, from_json(value, _restore))
+        setattr(kernel, name, from_json(value, partial(_restore, find=find)))
     return kernel

@@ -188,7 +188,7 @@ class MultiaryKernel(MultiaryBase):
         """Which of `count` sources the destination may be."""
         return None
 
-    def _add_node(self, sources: Sequence[Any]) -> Tensor:
+    def _add_node(self, sources: Sequence[Any]) -> Tensor | tuple[Tensor, ...]:
         return add_node(self, sources)
 
     @property
@@ -199,12 +199,18 @@ class MultiaryKernel(MultiaryBase):
 
     def _trace(self, sources: Sequence[Operand]) -> Operand:
         """The result of `sources`, each seen through its window."""
+        return self._define(self._all_seen(sources))
+
+    def _trace_all(self, sources: Sequence[Operand]) -> Sequence[Operand]:
+        """The results that a node has."""
+        return [self._trace(sources)]
+
+    def _all_seen(self, sources: Sequence[Operand]) -> list[Operand]:
         self._check_count(len(sources))
-        return self._define([self._seen(source, self._window(number)) for number, source in enumerate(sources)])
+        return [self._seen(source, self._window(number)) for number, source in enumerate(sources)]
 
     def _describe(self, sources: Sequence[Signature]) -> Signature:
-        types = [TensorType(shape, dtype.carrier) for shape, dtype in sources]
-        result = self._trace([Operand(Input(n, types[n])(), dtype) for n, (_, dtype) in enumerate(sources)])
+        result = self._trace(stand_ins(sources))
         return result.shape, result.dtype
 
     def _fill(self, state: GradientState, sources: Sequence[Any], destination: Any, cmd: CommandBuffer | None) -> None:
@@ -318,6 +324,10 @@ class UnaryKernel(UnarySource, MultiaryKernel):
 class BinaryKernel(BinarySources, MultiaryKernel):
     """A kernel of a primary and a secondary source, whose windows are its `primary_offsets`, `secondary_strides`
     and so on."""
+
+
+def stand_ins(sources: Sequence[Signature]) -> list[Operand]:
+    return [Operand(Input(n, TensorType(shape, dtype.carrier))(), dtype) for n, (shape, dtype) in enumerate(sources)]
 
 
 def listed(sources: Any) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +11,13 @@ from ferrule.core.dims import product
 from ferrule.core.dtypes import DataType, check_tensor_type
 from ferrule.core.errors import ArgumentError, FileFormatError
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, apply, graph_of
+from ferrule.graph.tensor import Tensor, apply_many, graph_of
 from ferrule.ir.quantized import unpack
 from ferrule.ir.value import Value
 from ferrule.ir.views import assume_shape, reshape
 from ferrule.kernels.array import as_array
 from ferrule.kernels.choices import KernelOptions
-from ferrule.kernels.kernel import Kernel
+from ferrule.kernels.kernel import CLASSES, restore
 from ferrule.kernels.operand import Operand
 
 if TYPE_CHECKING:
@@ -31,20 +31,24 @@ class _Serialized(str):
     """A kernel's JSON, which is all that a file keeps, and the kernel itself, whose class may not be the only one
     of its name."""
 
-    kernel: Kernel
+    kernel: MultiaryKernel
+
+    def __new__(cls, kernel: MultiaryKernel) -> _Serialized:
+        self = super().__new__(cls, kernel.serialize().decode())
+        self.kernel = kernel
+        return self
 
 
-def add_node(kernel: MultiaryKernel, sources: Sequence[Any]) -> Tensor:
+def add_node(kernel: MultiaryKernel, sources: Sequence[Any]) -> Tensor | tuple[Tensor, ...]:
     """The result of `kernel` in the graph of the tensors among `sources`. The others become constants."""
     graph = graph_of(*sources)
     if KernelOptions.DISABLE_INTERNAL_TILING in kernel.options:
         raise ArgumentError("disable_internal_tiling cannot hold in a graph, which is compiled as a whole.")
-    serialized = _Serialized(kernel.serialize().decode())
-    serialized.kernel = kernel.copy()
     name = ".".join(filter(None, [graph._scope, kernel.label])) or type(kernel).__name__
     with graph._within(name, training=True):
         tensors, encodings = zip(*(_as_tensor(graph, source) for source in sources), strict=True)
-        return apply("kernel", *tensors, kernel=serialized, encodings=encodings)
+        results = apply_many("kernel", *tensors, kernel=_Serialized(kernel.copy()), encodings=encodings)
+    return results if len(results) > 1 else results[0]
 
 
 def _as_tensor(graph: Any, source: Any) -> tuple[Tensor, Encoding]:
@@ -57,15 +61,31 @@ def _as_tensor(graph: Any, source: Any) -> tuple[Tensor, Encoding]:
     return graph.constant(stored), (array.dtype.value, array.shape)
 
 
-@operation("kernel")
-def _kernel(context: Context, *sources: Value, kernel: str, encodings: tuple[Encoding, ...]) -> Value:
-    built = kernel.kernel if isinstance(kernel, _Serialized) else Kernel.deserialize(kernel)
-    trace = getattr(built, "_trace", None)
-    if trace is None:
-        raise FileFormatError(f"a {type(built).__name__} cannot be a node of a graph.")
-    result: Operand = trace([_decode(x, encoding) for x, encoding in zip(sources, encodings, strict=True)])
-    check_tensor_type(result.dtype)
-    return result.value
+def _revive(settings: Mapping[str, Any], given: Mapping[str, type]) -> Mapping[str, Any]:
+    """A file chooses among the built-in classes, and those of the user's that were `given` to `load`."""
+
+    def find(name: str) -> type:
+        if name not in given and not (name in CLASSES and CLASSES[name]._sealed):
+            raise FileFormatError(
+                f"the graph uses the kernel {name!r}, which this release lacks. If it is your own, pass its class to "
+                "load, as kernels=[...]."
+            )
+        return given.get(name) or CLASSES[name]
+
+    kernel: Any = restore(settings["kernel"], find)
+    if not hasattr(kernel, "_trace_all"):
+        raise FileFormatError(f"a {type(kernel).__name__} cannot be a node of a graph.")
+    return {**settings, "kernel": _Serialized(kernel)}
+
+
+@operation("kernel", revive=_revive)
+def _kernel(
+    context: Context, *sources: Value, kernel: _Serialized, encodings: tuple[Encoding, ...]
+) -> tuple[Value, ...]:
+    results = kernel.kernel._trace_all([_decode(x, encoding) for x, encoding in zip(sources, encodings, strict=True)])
+    for result in results:
+        check_tensor_type(result.dtype)
+    return tuple(result.value for result in results)
 
 
 def _decode(x: Value, encoding: Encoding) -> Operand:

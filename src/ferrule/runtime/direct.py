@@ -12,6 +12,7 @@ from ferrule.core.settings import Optimization, Settings
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
 from ferrule.runtime.compiling import compile_function
+from ferrule.runtime.executable import check_sizes
 from ferrule.target.backend import Backend, Data
 from ferrule.target.program import Slot, Space, aligned
 
@@ -40,6 +41,7 @@ class DirectPlan:
         # No memory is set aside for what the caller brings.
         self._loaded = backend.load(replace(self.program, input_bytes=(), output_bytes=()), threads)
         self._backend, self._checks, self._lock = backend, function.checks, Lock()
+        self._requirements = function.requirements()
         self._slots = [
             *(Slot(Space.INPUT, number) for number in range(len(function.inputs))),
             Slot(Space.OUTPUT if function.outputs else Space.STATE),
@@ -49,6 +51,7 @@ class DirectPlan:
 
     def at(self, sizes: Mapping[str, int]) -> Run:
         """What runs the program at `sizes`, and waits for it."""
+        check_sizes(self._requirements, sizes)
         backend, lock, call = self._backend, self._lock, self._loaded.direct(sizes, self._slots)
         needs = [self.program.arena_bytes, *(dims.evaluate(nbytes, sizes) for nbytes in self.program.open_bytes)]
         *offsets, total = accumulate(map(aligned, needs), initial=0)

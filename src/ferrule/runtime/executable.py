@@ -10,7 +10,7 @@ from ferrule.core.errors import NumericsError, OutOfRangeError, ShapeError, blam
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
 from ferrule.ir.numerics import CheckNumbers
-from ferrule.ir.value import TensorType
+from ferrule.ir.value import Requirement, TensorType
 from ferrule.passes.specialize import Bucket, bucket_of
 from ferrule.runtime import debug
 from ferrule.runtime.compiling import compile_function
@@ -152,12 +152,7 @@ class Executable:
     def _size(self, shapes: Shapes) -> Sized:
         declared = (tensor.shape for tensor in self.function.early_inputs)
         sizes = sizes_of(dict(zip(self.names, zip(declared, shapes, strict=True), strict=True)))
-        for (slack, message), origin in self._requirements.items():
-            if dims.evaluate(slack, sizes) < 0:
-                with blaming(origin):
-                    raise ShapeError(
-                        f"{message} Here {', '.join(f'{name} is {size}' for name, size in sizes.items())}."
-                    )
+        check_sizes(self._requirements, sizes)
         buckets = {name: bucket_of(size) for name, size in sizes.items()}
         outputs = _signatures([output.type for output in self.function.outputs], sizes)
         plan = self._plans.get(tuple(buckets.values()))
@@ -201,6 +196,13 @@ def sizes_of(inputs: Mapping[str, tuple[Shape, tuple[int, ...]]]) -> dict[str, i
             if axis:
                 givers.setdefault(axis.name, name)
     return sizes
+
+
+def check_sizes(requirements: Mapping[Requirement, str], sizes: Mapping[str, int]) -> None:
+    for (slack, message), origin in requirements.items():
+        if dims.evaluate(slack, sizes) < 0:
+            with blaming(origin):
+                raise ShapeError(f"{message} Here {', '.join(f'{name} is {size}' for name, size in sizes.items())}.")
 
 
 def _signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:

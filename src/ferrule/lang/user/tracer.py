@@ -16,6 +16,7 @@ from ferrule.lang.user.recording import Recording, Scope, Typing, current
 from ferrule.lang.user.script import LANES, Script, Trips
 from ferrule.lang.user.values import (
     INDEX,
+    Misused,
     Operand,
     Value,
     as_index,
@@ -114,7 +115,7 @@ class Tracer:
         return assigned("the constant", number, language_type(dtype))
 
 
-class Variable:
+class Variable(Misused):
     """A place in registers that a kernel can change: `total.value += x[i]`. `Tracer.variable` makes one."""
 
     __slots__ = ("_dtype", "_per_lane", "_recording", "_register")

@@ -150,6 +150,25 @@ class Value(Operators):
         return f"<Value: {'per-lane' if self._per_lane else 'uniform'} {self._dtype}>"
 
 
+class Misused(Operators):
+    """What is easily taken for a value. Its operators say that it is none."""
+
+    __slots__ = ()
+
+    def _operate(self, name: str, *operands: Any) -> Never:
+        raise _not_a_value(self)
+
+    def __bool__(self) -> Never:
+        raise _not_a_value(self)
+
+
+def _not_a_value(operand: object) -> DataTypeError:
+    return DataTypeError(
+        f"a kernel computes with its values and with numbers, but got a {type(operand).__name__}. A variable has "
+        "a .value, a source must be indexed, and any other array must be passed as a source."
+    )
+
+
 def language_type(dtype: DataType | str) -> DataType:
     found = DataType(dtype)
     if found.is_array_only and found is not COMPLEX:
@@ -188,10 +207,7 @@ def checked(operand: object) -> Operand:
     for kind, plain in ((bool, bool), (Integral, int), (Real, float), (Complex, complex)):
         if isinstance(operand, kind):
             return plain(operand)  # type: ignore[no-any-return]
-    raise DataTypeError(
-        f"a kernel computes with its values and with numbers, but got a {type(operand).__name__}. A variable has "
-        "a .value, a source must be indexed, and any other array must be passed as a source."
-    )
+    raise _not_a_value(operand)
 
 
 def common_type(function: str, operands: Sequence[Operand], *, working: bool = True) -> DataType:

@@ -11,10 +11,10 @@ from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.lang.user.recording import current
 from ferrule.lang.user.script import Access
-from ferrule.lang.user.values import Operand, Value, as_index, as_size, assigned, register_of, step
+from ferrule.lang.user.values import Misused, Operand, Value, as_index, as_size, assigned, register_of, step
 
 
-class View:
+class View(Misused):
     """A source, which a kernel reads with `x[i, j]`, or a result, which it writes with `y[i, j] = value`.
 
     It takes an integer for each axis, which may differ from lane to lane. Outside the view, and that includes every
@@ -57,7 +57,9 @@ class View:
         rest = dims.product(length for length in asked if length != -1)
         lengths = tuple(dims.floordiv(size, rest) if length == -1 else length for length in asked)
         possible = all(length in self._shape or dims.at_most(0, length) for length in asked if length != -1)
-        if asked.count(-1) > 1 or dims.product(lengths) != size or not possible:
+        if asked.count(-1) > 1 or (-1 in asked and rest == 0):
+            raise ShapeError(f"cannot reshape {self} to {asked}: the length that -1 stands for is ambiguous.")
+        if dims.product(lengths) != size or not possible:
             raise ShapeError(f"cannot reshape {self} to {asked}, which may have another number of elements.")
         return View(self._number, lengths, self._dtype, is_result=self._is_result)
 
@@ -118,9 +120,8 @@ def _covers(index: Sequence[Value], shape: Shape, counters: Mapping[Symbol, Dim]
             extent = unused.pop(digit)
             if not dims.at_most(0, extent):
                 return False
-            enough = dims.at_most(length, unit * extent) or (
-                dims.at_most(1, unit) and extent == dims.ceildiv(length, unit)
-            )
+            rounds_up = dims.at_most(1, unit) and extent == dims.ceildiv(length, unit)
+            enough = rounds_up or dims.at_most(length, unit * extent)
             rest, unit = rest - digit.dim * unit, unit * extent
         if rest != 0 or not enough:
             return False
