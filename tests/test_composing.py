@@ -188,8 +188,9 @@ def test_substitute_replaces_a_head(device, tmp_path):
     old = fr.TrainingGraph(g, g.tensors["loss"], fr.optimizers.SGD(0.1), device="cpu")
     probabilities = g.output("probabilities", fr.layers.Softmax(name="softmax")(g.outputs["logits"]))
     new = FullyConnected(7, name="wide")(g.tensors["features"])
+    g.outputs["logits"].label = "logits"  # As in a graph from an ONNX file.
     g.substitute("logits", new)
-    assert g.outputs["logits"] is new and g.source_tensors("softmax")[0] is new
+    assert g.outputs["logits"] is g.tensors["logits"] is new and g.source_tensors("softmax")[0] is new
     assert probabilities.shape[1] == 7
     weights = g.state_dict()
     expected = torch.tensor(features(g) @ weights["wide.weight"].T + weights["wide.bias"])

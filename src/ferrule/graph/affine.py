@@ -20,7 +20,7 @@ def quantize(x: Tensor, dtype: DataType, scale: Any, bias: Any, axis: int | None
     with x.graph._within(x.graph._scope, training=True):
         scale, bias = _scale(x, scale, real, axis), _bias(x, bias, dtype, axis)
         steps = elementwise("rint", x.astype(real) / scale)
-        return (steps.astype(exact) + bias.astype(exact)).astype(dtype)  # The conversion saturates.
+        return elementwise("add", steps.astype(exact), bias.astype(exact)).astype(dtype)  # The conversion saturates.
 
 
 def dequantize(codes: Tensor, dtype: DataType, scale: Any, bias: Any, axis: int | None) -> Tensor:
@@ -29,7 +29,8 @@ def dequantize(codes: Tensor, dtype: DataType, scale: Any, bias: Any, axis: int 
     exact = DataType.INT64 if codes.dtype is DataType.INT32 else DataType.INT32
     with codes.graph._within(codes.graph._scope, training=True):
         scale, bias = _scale(codes, scale, real, axis), _bias(codes, bias, codes.dtype, axis)
-        return ((codes.astype(exact) - bias.astype(exact)).astype(real) * scale).astype(dtype)
+        steps = elementwise("subtract", codes.astype(exact), bias.astype(exact))
+        return elementwise("multiply", steps.astype(real), scale).astype(dtype)
 
 
 def _check_types(values: DataType, codes: DataType) -> None:

@@ -174,17 +174,12 @@ def extract(graph: Graph, outputs: object, inputs: object) -> Graph:
 def _by_name(graph: Graph, role: str, chosen: object) -> dict[str, Tensor]:
     """Tensors by name, from a mapping, or from one or more tensors or names in `Graph.tensors`."""
 
-    def find(item: object) -> Tensor:
-        if isinstance(item, str):
-            return graph._outputs[item] if role == "output" and item in graph._outputs else graph.tensors[item]
-        return graph._member(item)
-
     if isinstance(chosen, Mapping):
-        return {text(f"the name of an {role}", name): find(item) for name, item in chosen.items()}
+        return {text(f"the name of an {role}", name): graph._tensor(item) for name, item in chosen.items()}
     declared = {tensor: name for name, tensor in graph._outputs.items()}
     found: dict[str, Tensor] = {}
     for item in chosen if isinstance(chosen, list | tuple) else [chosen]:
-        tensor = find(item)
+        tensor = graph._tensor(item)
         name = item if isinstance(item, str) else declared.get(tensor, tensor.label)
         if found.setdefault(name, tensor) is not tensor:
             raise ArgumentError(f"two {role}s would be called {name!r}. Pass a mapping from names to tensors.")

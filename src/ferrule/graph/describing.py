@@ -77,7 +77,7 @@ def _types(tensors: Iterable[Tensor]) -> str:
 
 
 def _count(parameters: Iterable[Parameter]) -> str:
-    return f"{sum(math.prod(map(int, parameter.shape)) for parameter in parameters):,}"
+    return f"{sum(math.prod(parameter._weight.storage.shape) for parameter in parameters):,}"
 
 
 def _printable(text: str) -> str:

@@ -103,12 +103,12 @@ class Graph(Shortcuts):
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
-        """Every tensor that has a name. Where names clash, the first of these has it: tensors with a `label` of
-        their own, inputs, outputs, parameters, states, and the results of each layer's first call.
+        """Every tensor that has a name. Where names clash, the first of these has it: inputs, outputs, tensors with
+        a `label` of their own, parameters, states, and the results of each layer's first call.
 
         A layer's first result has the layer's name, and the others are `"lstm:1"`, `"lstm:2"` and so on.
         """
-        tables: list[Any] = [self._labels, self._inputs, self._outputs, self._parameters, self._states]
+        tables: list[Any] = [self._inputs, self._outputs, self._labels, self._parameters, self._states]
         return Named("tensor", ChainMap(*tables, self._layer_results))
 
     @property
@@ -221,7 +221,7 @@ class Graph(Shortcuts):
         from ferrule.graph.substitution import substitute
 
         with self._locked():
-            substitute(self, *(self.tensors[x] if isinstance(x, str) else self._member(x) for x in (old, new)))
+            substitute(self, self._tensor(old), self._tensor(new))
 
     def summary(self) -> str:
         """A table of the layers and other operations, with their results and their numbers of parameters."""
@@ -332,7 +332,8 @@ class Graph(Shortcuts):
 
     def __reduce__(self) -> Never:
         raise DataTypeError(
-            "a graph, and a layer or executable that uses one, cannot be pickled or copied. Use save and load."
+            "a graph, and a layer or executable that uses one, cannot be pickled or copied. Use save and load, "
+            "or Graph.copy."
         )
 
     def _member(self, tensor: object) -> Tensor:
@@ -341,6 +342,10 @@ class Graph(Shortcuts):
         if tensor.graph is not self:
             raise ArgumentError(f"{tensor} belongs to another graph.")
         return tensor
+
+    def _tensor(self, tensor: object) -> Tensor:
+        """A tensor of this graph, given as itself or by its name."""
+        return self.tensors[tensor] if isinstance(tensor, str) else self._member(tensor)
 
     def _calls_of(self, layer: Layer | str) -> list[Call]:
         """There are none for a layer of another graph, but a name that no layer has is an error."""
