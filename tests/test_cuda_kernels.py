@@ -50,7 +50,7 @@ LARGE = [
 ]
 
 
-@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16", "float16"])
 @pytest.mark.parametrize("case", LARGE, ids=str)
 def test_libraries_get_the_precision_and_give_a_float32_weight_gradient(case, precision):
     function, buckets = lowered(case)

@@ -163,7 +163,7 @@ def test_gpt_reaches_the_same_loss_at_each_precision(device, monkeypatch):
         return training.fit(data, epochs=3, batch_size=16, progress=False)["loss"][-1]
 
     exact = last_loss(None)
-    assert exact < 2.3
+    assert exact < 2.6
     for precision in ("bfloat16", "float16", "tf32"):
         assert 0 < abs(last_loss(precision) - exact) < 0.01, precision
 

@@ -92,6 +92,12 @@ def test_a_step_in_parts_is_scaled_and_skipped_as_a_whole_one_is(device):
         np.testing.assert_allclose(parts.graph.state_dict()[name], expected, atol=1e-6)
 
 
+def test_check_numerics_takes_an_overflow_for_no_fault(device):
+    training = regression(device)
+    training.execute(batch(1e4), check_numerics=True)
+    assert (training.step_count, training.loss_scale) == (0, 2**15)
+
+
 def test_the_scale_stays_where_it_can_recover(device, monkeypatch):
     monkeypatch.setattr(scaling, "PATIENCE", 1)
     training = regression(device)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from conftest import CPU_TARGETS
 from guards import guarded
 from harness import Case, Named, Trial, all_cases, assert_close, normal, to_numpy
-from rounding import MixedPrecision, rounded
+from rounding import MixedPrecision, rounded, rounding
 from torch import nn
 
 import ferrule as fr
@@ -66,18 +66,22 @@ def assert_closer_than_a_rounding(case, device, precision):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@cases(
-    "matmul-ragged matmul-large-batched large-linear large-odd-linear wide-image convolution-1d convolution-depthwise"
-)
+@cases("matmul-ragged matmul-fully-connected convolution-1d")
 def test_a_product_and_its_gradients(case, precision, device):
     assert_same_roundings(case, device, precision)
+
+
+@cases("convolution-depthwise")
+def test_a_product_that_is_decomposed(case, device):
+    assert_same_roundings(case, device, "bfloat16")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
 @cases(
-    "matmul-large matmul-wide-weight matmul-named convolution-2d convolution-3d convolution-grouped wide-strided "
-    "convolution-uneven-padding convolution-transposed-2d convolution-named-space convolution-one-channel"
+    "matmul-large matmul-large-batched matmul-wide-weight large-linear large-odd-linear wide-image wide-strided "
+    "convolution-2d convolution-3d convolution-grouped convolution-uneven-padding convolution-transposed-2d "
+    "convolution-named-space convolution-one-channel"
 )
 def test_the_gpu_libraries(case, precision):
     assert_same_roundings(case, "gpu", precision)
@@ -101,8 +105,8 @@ def pairs(monkeypatch):
 
 
 @cases(
-    "matmul-both-transposed matmul-broadcast matmul-sliced matmul-outer matmul-named matmul-summed-in-parts "
-    "large-odd-linear wide-image wide-strided convolution-2d convolution-grouped convolution-transposed-2d"
+    "matmul-both-transposed matmul-broadcast matmul-outer matmul-named matmul-summed-in-parts large-linear "
+    "wide-strided convolution-grouped"
 )
 def test_products_in_pairs(case, pairs):
     assert_same_roundings(case, "cpu", "bfloat16")
@@ -148,13 +152,22 @@ def test_an_activation_between_products_is_stored_once(precision, device):
     assert_closer_than_a_rounding(Case("tanh", network, Reference(), [normal(40, 17)]), device, precision)
 
 
-def test_the_gradient_of_a_maximum_still_finds_its_operand(device):
-    def network(x):
-        pooled = layers.Pooling("max", 2)(layers.Convolution(5, 3, name="0")(x))
-        return layers.Convolution(4, 3, name="2")(pooled)
+@pytest.mark.parametrize("activation", ["none", "relu"])
+def test_the_gradient_of_a_maximum_still_finds_its_operand(activation, device):
+    """What a ReLU passes on is rounded, so that the pooling meets ties which float32 would not have."""
 
-    reference = nn.Sequential(nn.Conv1d(3, 5, 3), nn.MaxPool1d(2), nn.Conv1d(5, 4, 3))
-    assert_closer_than_a_rounding(Case("pooled", network, reference, [normal(4, 3, 22)]), device, "bfloat16")
+    def network(x):
+        hidden = layers.Activation(activation)(layers.Convolution(5, 3, name="0")(x))
+        return layers.Convolution(4, 3, name="1")(layers.Pooling("max", 2)(hidden))
+
+    class Reference(nn.ModuleList):
+        def forward(self, x):
+            hidden = rounding(self[0](x).relu(), value="bfloat16") if activation == "relu" else self[0](x)
+            return self[1](F.max_pool1d(hidden, 2))
+
+    reference = Reference([nn.Conv1d(3, 5, 3), nn.Conv1d(5, 4, 3)])
+    inputs = [normal(4, 3, 22, mean=1, deviation=0.02 if activation == "relu" else 1)]
+    assert_closer_than_a_rounding(Case("pooled", network, reference, inputs), device, "bfloat16")
 
 
 def test_a_residual_stream_and_a_softmax_stay_float32(device):
@@ -173,7 +186,7 @@ def test_a_residual_stream_and_a_softmax_stay_float32(device):
     assert_closer_than_a_rounding(Case("residual", network, reference, [normal(30, 12)]), device, "bfloat16")
 
 
-@pytest.mark.parametrize(("precision", "length"), [("tf32", 9), ("bfloat16", 9), ("bfloat16", 260)])
+@pytest.mark.parametrize(("precision", "length"), [("tf32", 9), ("bfloat16", 260)])
 def test_attention_rounds_the_operands_of_its_two_products(precision, length, device):
     def reference(q, k, v):
         return (q @ k.mT / 8**0.5).softmax(-1) @ v

@@ -22,8 +22,8 @@ class InferenceGraph(Runner):
     """Computes `outputs`, by default the graph's, in inference mode and always with the newest weights.
 
     `device` is `"cpu"`, `"gpu"`, `"gpu:1"`, `"any"` or a `Device`. `threads` limits the CPU threads, which
-    never exceed the cores that the process may use. `precision` asks for mixed precision. `options` names members of
-    `CompilationOption`, and those of `ExecutionOption` that hold for every call.
+    never exceed the cores that the process may use. `precision` names a `Precision`, to which products round their
+    operands. `options` names members of `CompilationOption`, and those of `ExecutionOption` that hold for every call.
     """
 
     def __init__(

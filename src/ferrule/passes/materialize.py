@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ferrule.core import dims
+from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Inline, Scheduled
+from ferrule.ir.elementwise import Cast
 from ferrule.ir.function import Function
 from ferrule.ir.layout import Keep, Recompute
 from ferrule.ir.reductions import UnrolledReduce
@@ -66,10 +68,10 @@ def materialize(function: Function, placed: Iterable[Value], *, fuse: bool) -> s
         inlined = [operand for operand in value.operands if operand not in own and operand.operands]
         if inlined:
             costliest = max(inlined, key=lambda operand: formulas[operand].cost)
-            if not (_only_moves(costliest) and shorten(costliest)) and formulas[costliest].cost > 1:
+            if not (only_moves(costliest) and shorten(costliest)) and formulas[costliest].cost > 1:
                 own.add(costliest)
             formulas[costliest] = measure(costliest)
-            return costliest in own or _only_moves(costliest)
+            return costliest in own or only_moves(costliest)
         return False
 
     for value in function.values:
@@ -82,13 +84,23 @@ def materialize(function: Function, placed: Iterable[Value], *, fuse: bool) -> s
                 shorten(value)
         formula = formulas[value] = measure(value)
         if formula.depth > DEEPEST_FORMULA or (
-            not _only_moves(value) and (not fuse or _worth_keeping(value, formula, uses[value], value in repeated))
+            not only_moves(value) and (not fuse or _worth_keeping(value, formula, uses[value], value in repeated))
         ):
-            own.add(value)
+            own.add(narrow if fuse and (narrow := _before_widening(value)) else value)
+            formulas[value] = measure(value)
     return own
 
 
-def _only_moves(value: Value) -> bool:
+def _before_widening(value: Value) -> Value | None:
+    """The computed 16-bit value that `value` only widens, if any. That takes half the memory."""
+    if value.op != Cast(DataType.FLOAT32):
+        return None
+    (x,) = value.operands
+    is_computed = bool(x.operands) and (isinstance(x.op, Keep) or not only_moves(x))
+    return x if is_computed and x.dtype.is_float and x.dtype.itemsize == 2 else None
+
+
+def only_moves(value: Value) -> bool:
     return isinstance(value.op, Inline) and value.op.cost == 0
 
 
@@ -97,7 +109,7 @@ def _count_uses(function: Function, own: set[Value]) -> tuple[Counter[Value], se
     uses: Counter[Value] = Counter()
     repeated: set[Value] = set()
     for value in reversed(function.values):
-        transparent = _only_moves(value) and value not in own
+        transparent = only_moves(value) and value not in own
         passed_on = value in repeated and not isinstance(value.op, Recompute)
         for operand in set(value.operands):
             uses[operand] += uses[value] if transparent else 1

@@ -3,6 +3,7 @@
 These rules change rounding. What they round depends on the function alone, never on the device or on fusion.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -14,12 +15,15 @@ from ferrule.ir.composite import Composite
 from ferrule.ir.elements import Inline
 from ferrule.ir.elementwise import Cast, cast
 from ferrule.ir.function import Function
+from ferrule.ir.layout import Keep
 from ferrule.ir.leaves import State
 from ferrule.ir.normalization import LogSoftmax, Softmax
 from ferrule.ir.products import Product, RoundToTf32, converted, source_of, unconverted
 from ferrule.ir.reductions import Reduce
-from ferrule.ir.value import Value, originating
+from ferrule.ir.value import Value, ancestry, originating
 from ferrule.ir.views import Broadcast
+from ferrule.passes.materialize import only_moves
+from ferrule.passes.simplify import uniform_number
 
 WIDE = DataType.FLOAT32
 NARROW_TYPES = {Precision.BFLOAT16: DataType.BFLOAT16, Precision.FLOAT16: DataType.FLOAT16}
@@ -44,8 +48,8 @@ def narrow_operands(value: Value, precision: Precision) -> Value | None:
 
 
 def narrow_activations(function: Function) -> Function:
-    """Round the result of each product with a parameter. Round what is computed from such results alone too, if a
-    product will, so that all its readers share the one narrow copy.
+    """Round the result of each product with a parameter. Of what is computed from such results alone, round the
+    operands of further products, so that all readers share one narrow copy, and what passes a gate on its way to one.
 
     A product of two activations stays float32: a weight's gradient, or attention's scores. So does whatever has a
     float32 term of its own size, such as a residual stream that starts at an embedding, or an optimizer's slot.
@@ -56,7 +60,8 @@ def narrow_activations(function: Function) -> Function:
     products = list(filter(_is_wide_product, function.values))
     results = {y for y in products if any(_is_parameter(x, function) for x in y.operands)}
     factors = {source_of(x, whole=True) for y in products for x in y.operands}
-    shared = (factors & _computed_from(results, function)) - _compared(function)
+    gates = set(filter(_is_gate, ancestry(factors)))
+    between = ((factors | gates) & _computed_from(results, function)) - _compared(function)
 
     new: dict[Value, Value] = {}
     for value in function.values:
@@ -66,8 +71,10 @@ def narrow_activations(function: Function) -> Function:
                 narrow = Value(replace(value.op, rounds=True), tuple(_narrowed(x, dtype) for x in operands))
                 new[value] = cast(narrow, WIDE)
             else:
-                y = Value(value.op, tuple(operands))
-                new[value] = cast(_narrowed(y, dtype), WIDE) if value in shared else y
+                new[value] = Value(value.op, tuple(operands))
+                if value in between and not _widened_from(new[value]):
+                    narrow = cast(new[value], dtype)
+                    new[value] = cast(Keep()(narrow) if value in factors else narrow, WIDE)
     return function.with_results(new.__getitem__)
 
 
@@ -91,6 +98,11 @@ def _is_parameter(x: Value, function: Function) -> bool:
     return isinstance(source.op, State) and source.op.index in function.parameters
 
 
+def _is_gate(value: Value) -> bool:
+    """Whether each element is passed on or made zero, as by a ReLU or its gradient."""
+    return value.op is each.relu or (value.op is each.where and 0 in map(uniform_number, value.operands[1:]))
+
+
 def _computed_from(results: set[Value], function: Function) -> set[Value]:
     """The values that have nothing but `results` and smaller tensors behind them, and are no statistic or softmax."""
     found = set(results)
@@ -107,10 +119,22 @@ def _computed_from(results: set[Value], function: Function) -> set[Value]:
 
 
 def _compared(function: Function) -> set[Value]:
-    """The values whose exact bits matter. The gradient of a maximum finds the operand that equals its result."""
+    """The values whose exact bits matter. The gradient of a maximum finds the operand that equals its result, so
+    that result must not be rounded. The operand may be, since the result is then computed from the rounded one."""
     found: set[Value] = set()
-    for value in reversed(function.values):
-        moves = isinstance(value.op, Inline) and value.op.cost == 0
-        if value.op in (each.equal, each.not_equal) or (moves and value in found):
+    for value in function.values:
+        if value.op in (each.equal, each.not_equal) and len(set(value.operands)) == 2:
+            compared = _moved_into(value.operands)
+            found |= compared - _moved_into(x for y in compared if not only_moves(y) for x in y.operands)
+    return found
+
+
+def _moved_into(values: Iterable[Value]) -> set[Value]:
+    """`values`, and those whose elements they hold unchanged."""
+    pending = list(values)
+    found = set(pending)
+    for value in pending:
+        if only_moves(value):
+            pending += set(value.operands) - found
             found.update(value.operands)
     return found
