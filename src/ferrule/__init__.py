@@ -21,6 +21,7 @@ from ferrule.core.errors import (
     UnknownNameError,
     UnsupportedError,
 )
+from ferrule.core.precision import Precision
 from ferrule.graph.custom_gradient import custom_gradient
 from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.einsum import einsum
@@ -141,6 +142,7 @@ __all__ = [
     "OutOfRangeError",
     "Parameter",
     "Parameters",
+    "Precision",
     "QuantizedArray",
     "ShapeError",
     "Tensor",

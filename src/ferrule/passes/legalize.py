@@ -15,7 +15,7 @@ from ferrule.passes.rewrite import rewrite
 from ferrule.passes.simplify import uniform_number
 from ferrule.passes.slices import writing_slices
 from ferrule.passes.untangle import untangling
-from ferrule.target.backend import Compiler
+from ferrule.target.backend import Compiler, Rule
 
 
 def legalize(function: Function, compiler: Compiler) -> Function:
@@ -26,7 +26,7 @@ def legalize(function: Function, compiler: Compiler) -> Function:
         return None if is_empty else compiler.legalize(value, function.precision)
 
     narrow = partial(narrow_operands, precision=function.precision)
-    rules = [drop_empty, narrow, offer, writing_slices(function), decompose, place_operands, untangling()]
+    rules: list[Rule] = [drop_empty, narrow, offer, writing_slices(function), decompose, place_operands, untangling()]
     return rewrite(function, rules)
 
 
