@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 from ferrule.backends.cpu.host import usable_cores
 
 INFERENCE = ["resnet50", "minilm"]
+TABLES = ["layers", "kernels"]
 CALLS = ["parts", "alternating"]
 CPU_TABLES = ["start", "memory", *INFERENCE, "minilm-tuning", "minilm-start"]
 
@@ -26,7 +27,7 @@ def main() -> None:
         metavar="NAME",
         help=f"any of {', '.join([*WORKLOADS, *CALLS, *CPU_TABLES])} (default: all; on a GPU, up to alternating); "
         f"{', '.join(name for name in MODELS if name not in INFERENCE)}; or "
-        "`layers`, then any words that its rows must contain one of",
+        "`layers` or `kernels`, then any words that its rows must contain one of",
     )
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for both sides (default: %(default)s)")
@@ -47,12 +48,12 @@ def main() -> None:
     known = list(dict.fromkeys([*known, *([] if machine.is_gpu else MODELS)]))
     if not 1 <= machine.threads <= usable_cores():
         parser.error(f"--threads must be from 1 to {usable_cores()}, the cores that this process may use")
-    if options.compile and (not machine.is_gpu or names[0] == "layers"):
+    if options.compile and (not machine.is_gpu or names[0] in TABLES):
         parser.error("--compile is for the training workloads on a GPU")
     if is_mixed and not set(names) <= set(WORKLOADS):
         parser.error(f"--precision is for the training workloads, which are {', '.join(WORKLOADS)}")
-    if names[0] != "layers" and (unknown := [name for name in names if name not in known]):
-        parser.error(f"there is no benchmark {unknown[0]!r} for {device}. Choose from {', '.join(known)}, or layers")
+    if names[0] not in TABLES and (unknown := [name for name in names if name not in known]):
+        parser.error(f"there is no benchmark {unknown[0]!r} for {device}. Choose from {', '.join([*known, *TABLES])}")
 
     threads = "" if machine.is_gpu else f", threads: {machine.threads}"
     print(f"{device.name}{threads}, {machine.precision}. Ferrule {fr.__version__}, PyTorch {version('torch')}.")
@@ -62,6 +63,11 @@ def main() -> None:
         if not (cases := layers.matching(names[1:])):
             parser.error(f"no row of the layers' table contains {' or '.join(names[1:])}")
         layers.print_table(cases, machine)
+        return
+    if names[0] == "kernels":
+        from benchmarks import kernels
+
+        kernels.print_table(names[1:], machine)
         return
     pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
     if workloads := {name: WORKLOADS[name] for name in names if name in WORKLOADS}:

@@ -115,7 +115,8 @@ class Scatter(Composite):
         # Many indices into few rows would leave few tasks, each with a long sum. They are summed in parts.
         walked, planes = dims.bound(count), max(dims.bound(operands[1].shape[0]), 1)
         parts = min(MOST_PARTS // planes, walked // max(4 * dims.bound(self.extent), SHORTEST_PART))
-        chunk = math.ceil(walked / parts) if parts > 1 and not (self.overwrite or background) else None
+        divides = parts > 1 and not (self.overwrite or background or dims.is_open(count))
+        chunk = math.ceil(walked / parts) if divides else None
         return reshape(
             total(ScatterRows(self.extent, self.overwrite, chunk, self.combine)(*operands), [0], window=True), shape
         )

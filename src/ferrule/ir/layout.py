@@ -100,7 +100,7 @@ class Keep(Inline):
 
 @dataclass(frozen=True)
 class Recompute(Inline):
-    """The operand, computed again for each element that uses it, because it is too large to hold."""
+    """The operand, computed again in each formula that uses it, because it is too large to hold."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x

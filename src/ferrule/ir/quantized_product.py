@@ -16,6 +16,12 @@ SMALLEST_PANEL, LARGEST_PANEL = 2**18, 2**23  # In elements. Between these, a pa
 PANEL_ROWS = 64  # A panel's rows are a multiple of this, so that it has whole tiles.
 
 
+def panel_height(rows: int, length: int) -> int:
+    """How many of a matrix's `rows`, each of `length` elements, are dequantized at a time."""
+    elements = min(max(rows * length // 4, SMALLEST_PANEL), LARGEST_PANEL)
+    return -(-elements // (length * PANEL_ROWS)) * PANEL_ROWS
+
+
 @dataclass(frozen=True)
 class QuantizedMatMul(Composite):
     """a @ w, or with `transposed` a @ w.T, for float32 `a` and the matrix `w` whose parts are the other operands.
@@ -33,9 +39,7 @@ class QuantizedMatMul(Composite):
     def decompose(self, a: Value, *operands: Value) -> Value:
         """Ordinary products with panels of the rows of `w`, each of which is in memory only while it is used."""
         parts, count, length = self.packing.parts(operands).present(), operands[0].shape[0], self.packing.length
-        elements = min(max(dims.bound(count) * length // 4, SMALLEST_PANEL), LARGEST_PANEL)
-        height = dims.ceildiv(elements, length * PANEL_ROWS) * PANEL_ROWS
-        assert isinstance(height, int)
+        height = panel_height(dims.bound(count), length)
         products, anew = [], Transient(a.serial)
         for top in range(0, max(dims.bound(count), 1), height):
             start = dims.minimum(top, count)

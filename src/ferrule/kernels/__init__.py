@@ -24,6 +24,7 @@ from ferrule.kernels.kernel import DeviceProvider, Kernel
 from ferrule.kernels.matmul import MatrixMultiplication, MatrixMultiplicationGradient
 from ferrule.kernels.multiary import BinaryKernel, MultiaryKernel, UnaryKernel
 from ferrule.kernels.quantization import AffineQuantizationDescriptor, LUTQuantizationDescriptor, QuantizationDescriptor
+from ferrule.kernels.quantized_matmul import QuantizedMatrixMultiplication
 from ferrule.kernels.resample import Resample, ResampleGradient, ResampleMode
 from ferrule.kernels.slicing import StridedSlice, StridedSliceGradient
 from ferrule.kernels.sources import MultiaryBase
@@ -69,6 +70,7 @@ __all__ = [
     "Origin",
     "QuantizationDescriptor",
     "QuantizationScheme",
+    "QuantizedMatrixMultiplication",
     "Region",
     "Resample",
     "ResampleGradient",

@@ -14,19 +14,17 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.indexing import positions
 from ferrule.ir.joining import section, with_length
 from ferrule.ir.layout import Layout
-from ferrule.ir.leaves import Input, Iota
+from ferrule.ir.leaves import Input, Iota, State
 from ferrule.ir.resampling import repeat
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import Strided, inverse, transpose
 from ferrule.kernels.arrangement import WORD, Arrangement
 from ferrule.kernels.operand import Operand, lowest_bits
 
-LOWEST = {"length": 1, "place": 0, "signed": -OPEN}
-
 
 @cache
-def _symbol(kind: str, number: int) -> Dim:
-    return Symbol(f"{kind}{number}", LOWEST[kind], OPEN).dim
+def _symbol(name: str, low: int, high: int) -> Dim:
+    return Symbol(name, low, high).dim
 
 
 class Unknowns:
@@ -35,29 +33,33 @@ class Unknowns:
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}
 
-    def _new(self, kind: str, value: int) -> Dim:
+    def _new(self, kind: str, value: int, low: int, high: int = OPEN) -> Dim:
+        """The cache of programs knows a symbol by its name, so each `kind` has one range."""
         if abs(value) > OPEN:
             raise ShapeError(f"lengths, strides and offsets can be at most {OPEN:,}, but one is {value:,}.")
-        number = len(self.sizes)
-        self.sizes[f"{kind}{number}"] = value
-        return _symbol(kind, number)
+        self.sizes[name := f"{kind}{len(self.sizes)}"] = value
+        return _symbol(name, low, high)
 
     def length(self, length: int) -> Dim:
-        return self._new("length", length) if length else 0
+        return self._new("length", length, 1) if length else 0
+
+    def at_most(self, most: int, length: int) -> Dim:
+        """A length from 1 up to `most`."""
+        return self._new(f"at_most{most}_", length, 1, most)
 
     def shape(self, shape: Sequence[int]) -> Shape:
         return tuple(map(self.length, shape))
 
     def place(self, place: int) -> Dim:
         """A number that is not negative."""
-        return self._new("place", place)
+        return self._new("place", place, 0)
 
     def offset(self, offset: int) -> Dim:
         """Any integer. Shapes may depend on it: a cached program takes each of its sizes not to be negative."""
         return self.place(max(offset, 0)) - self.place(max(-offset, 0))
 
     def stride(self, stride: int) -> Dim:
-        return self._new("signed", stride)
+        return self._new("signed", stride, -OPEN)
 
     def number(self, number: float) -> float | Argument:
         """A float. 0 and 1 stay what they are, because they save work."""
@@ -95,6 +97,7 @@ class Access:
     strides: Shape | None = None
     offset: Dim = 0
     in_words: int | None = None
+    stored: bool = False
 
     @staticmethod
     def to(array: Arrangement, shape: Shape, unknowns: Unknowns, *, any_order: bool = True) -> Access:
@@ -103,7 +106,7 @@ class Access:
         by_stride = tuple(sorted(axes, key=lambda axis: -array.strides[axis]))
         for order in (axes, by_stride)[: 1 + any_order] if array.dtype.bits >= 8 else ():
             if array.is_dense_in(order):
-                return Access(array.dtype, shape, order)
+                return Access(array.dtype, shape, order, stored=array.stored)
         adjacent = [axis for axis in axes if array.strides[axis] == 1 and shape[axis] != 1]
         unit = max(reversed(adjacent), key=lambda axis: array.shape[axis] > 1, default=None)
         per_word = 8 * WORD // array.dtype.bits
@@ -132,7 +135,7 @@ class Access:
 
     def read(self, number: int) -> Operand:
         """The elements of the plan's input `number`."""
-        x = Input(number, self.type)()
+        x = (State if self.stored else Input)(number, self.type)()
         if self.strides is None:
             return Operand(transpose(x, inverse(self.order)), self.dtype)
         return Operand(Strided(self.shape, self.strides, 0)(x) if self.dtype.bits >= 8 else self._unpack(x), self.dtype)

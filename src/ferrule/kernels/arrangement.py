@@ -29,6 +29,8 @@ class Arrangement(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    stored: bool = False
+    """Whether a `Storage` holds the elements, which it lays out as each plan wants them."""
 
     @property
     def size(self) -> int:

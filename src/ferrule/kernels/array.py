@@ -358,7 +358,7 @@ def checked_strides(strides: object, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, strides))
 
 
-def over(owner: object, address: int, arrangement: Arrangement, device: Device = CPU) -> Array:
+def over(owner: object, address: Any, arrangement: Arrangement, device: Device = CPU) -> Array:
     """The array at `address`, which stays valid while `owner` lives."""
     array = object.__new__(Array)
     array._owner, array._address, array._arrangement, array._device = owner, address, arrangement, device

@@ -30,7 +30,7 @@ from ferrule.target.program import Space
 if TYPE_CHECKING:
     from ferrule.kernels.multiary import MultiaryKernel
 
-MOST_PLANS = 256
+MOST_PLANS = MOST_BINDINGS = 256
 UNALIGNED_BYTES = 2**16  # Up to this size, aligning a result on the CPU takes longer than it saves.
 
 
@@ -99,7 +99,8 @@ def _bind(
     variant = _Variant(general._key(), accesses, target, dtype, place)
     if (plan := _plans.pop(variant, None)) is None:
         start = time.perf_counter()
-        plan = DirectPlan(_function(general, variant), *place[1:])
+        stored = [number for number, source in enumerate(sources) if source.stored]
+        plan = DirectPlan(_function(general, variant), *place[1:], stored)
         kernel._note(f"compiled {len(plan.program.step)} launches in {time.perf_counter() - start:.3f} s")
     _plans[variant] = plan
     forget_oldest(_plans, MOST_PLANS)
@@ -119,9 +120,10 @@ def _function(kernel: MultiaryKernel, variant: _Variant) -> Function:
     with originating(type(kernel).__name__):
         y = kernel._trace([access.read(number) for number, access in enumerate(sources)]).converted(variant.dtype)
     inputs, layout = tuple(access.type for access in sources), variant.destination and variant.destination.layout
-    function = Function(inputs, (), (y,), precision=kernel._precision)
+    function = Function(inputs, (*inputs, y.type), (y,), precision=kernel._precision)
     if function.checks:  # As a state, the destination is written only if they all hold.
-        return replace(function, states=(y.type,), outputs=(), updates={0: Result(Space.STATE, 0, layout)(y)})
+        last = len(inputs)
+        return replace(function, outputs=(), updates={last: Result(Space.STATE, last, layout)(y)})
     return replace(function, outputs=(Result(Space.OUTPUT, 0, layout)(y),))
 
 
@@ -135,7 +137,7 @@ def _packing(bind_codes: Callable[[Arrangement], Run], destination: Arrangement,
     unpack, pack = (plan.at(unknowns.sizes) for plan in _packers(unknowns.shape([high - low]), dtype, place))
     has_neighbours = destination.size < (high - low) * count or destination.overlaps_itself()
 
-    def run_packed(addresses: list[int]) -> None:
+    def run_packed(addresses: list[Any]) -> None:
         *sources, address = addresses
         codes = allocate_bytes(place.backend, (high - low) * count)
         start = place.backend.address_of(codes)

@@ -8,11 +8,13 @@ from typing import Any, Self
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, listing
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.gradients import MultiaryGradientKernel
 from ferrule.kernels.multiary import MultiaryKernel
 from ferrule.kernels.operand import Operand
+from ferrule.kernels.packed import Packed
+from ferrule.quantization.array import QuantizedArray
 from ferrule.kernels.properties import Property, instance_of, optional
 from ferrule.kernels.quantization import (
     AffineQuantizationDescriptor,
@@ -26,6 +28,7 @@ class _Dequantize(MultiaryKernel, sealed=True):
     """Without a `descriptor`, the codes' own type and the number of sources say all."""
 
     descriptor: Property[Any]
+    _packed: Property[Packed | None] = Property(None, optional(instance_of(Packed)))
     _settable = ()
 
     def __init__(self, descriptor: QuantizationDescriptor | None = None, **keywords: Any) -> None:
@@ -35,7 +38,21 @@ class _Dequantize(MultiaryKernel, sealed=True):
         """The descriptor for codes of `dtype`."""
         raise NotImplementedError
 
+    def _check_packed(self, packed: Packed) -> None:
+        """Refuse a `QuantizedArray` that is of another kind."""
+        raise DataTypeError("a QuantizedArray has no table of vectors.")
+
+    def _expand(self, sources: Sequence[Any]) -> tuple[MultiaryKernel, Sequence[Any]]:
+        if not (sources and isinstance(sources[0], QuantizedArray)):
+            return self, sources
+        if len(sources) > 1 or self.descriptor:
+            raise ArgumentError("a QuantizedArray stands for the descriptor and for all sources, so give no others.")
+        self._check_packed(packed := Packed.of(sources[0]))
+        return self._variant(_packed=packed, source_count=None), sources[0]._storages
+
     def _define(self, sources: Sequence[Operand]) -> Operand:
+        if self._packed:
+            return self._packed.values(sources)
         if not sources:
             raise ArgumentError("expected codes and the sources that go with them, but got none.")
         descriptor = self._described(sources[0].dtype)
@@ -46,9 +63,11 @@ class _Dequantize(MultiaryKernel, sealed=True):
         return descriptor._dequantize(sources[0], sources[1:])
 
     def _typed(self, dtypes: Sequence[DataType]) -> Self:
-        return self._with(descriptor=self._described(dtypes[0]))
+        return self if self._packed else self._with(descriptor=self._described(dtypes[0]))
 
     def _generalize(self, unknowns: Unknowns, shapes: Sequence[tuple[int, ...]]) -> tuple[Self, Sequence[Shape]]:
+        if self._packed:
+            return self, shapes
         descriptor, general = self.descriptor._generalize(unknowns, shapes[0], shapes[1:])
         return self._with(descriptor=descriptor), general
 
@@ -65,6 +84,10 @@ class AffineDequantize(_Dequantize, sealed=True):
     def _described(self, dtype: DataType) -> QuantizationDescriptor:
         return self.descriptor or AffineQuantizationDescriptor(dtype)
 
+    def _check_packed(self, packed: Packed) -> None:
+        if "table" in packed.extras:
+            raise DataTypeError("the QuantizedArray has a table, so it is for LUTDequantize.")
+
 
 class AffineInt4Dequantize(AffineDequantize, sealed=True):
     """`AffineDequantize` for int4 and uint4 codes only."""
@@ -73,6 +96,11 @@ class AffineInt4Dequantize(AffineDequantize, sealed=True):
         descriptor = super()._described(dtype)
         check_type("codes", descriptor.dtype, (DataType.INT4, DataType.UINT4))
         return descriptor
+
+    def _check_packed(self, packed: Packed) -> None:
+        super()._check_packed(packed)
+        if packed.bits != 4:
+            raise DataTypeError(f"the codes have {packed.bits} bits, so they are for AffineDequantize.")
 
 
 class LUTDequantize(_Dequantize, sealed=True):
@@ -87,6 +115,10 @@ class LUTDequantize(_Dequantize, sealed=True):
         if self.descriptor is not None and self.descriptor.vector_axis is not None:
             raise ArgumentError("the descriptor has a vector_axis, which is for VectorLUTDequantize.")
         return self.descriptor or LUTQuantizationDescriptor(dtype)
+
+    def _check_packed(self, packed: Packed) -> None:
+        if "table" not in packed.extras:
+            raise DataTypeError("the QuantizedArray has no table, so it is for AffineDequantize.")
 
 
 class VectorLUTDequantize(_Dequantize, sealed=True):

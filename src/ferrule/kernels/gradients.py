@@ -13,10 +13,10 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.views import Identity, assume_shape
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import checked_shape
-from ferrule.kernels.binding import forget_oldest
+from ferrule.kernels.binding import MOST_BINDINGS, forget_oldest
 from ferrule.kernels.commands import CommandBuffer, Encoder
 from ferrule.kernels.descriptor import ArrayDescriptor
-from ferrule.kernels.multiary import MOST_BINDINGS, MultiaryKernel, Signature, check_state, listed, signature_of
+from ferrule.kernels.multiary import MultiaryKernel, Signature, check_state, listed, signature_of
 from ferrule.kernels.operand import Operand
 from ferrule.kernels.properties import Property, at_least, instance_of
 from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
@@ -34,7 +34,7 @@ class Backward(MultiaryKernel, sealed=True):
 
     def _expand(self, sources: Sequence[Any]) -> tuple[MultiaryKernel, Sequence[Any]]:
         forward, parts = self.forward._expand(sources[1:])
-        return self if forward is self.forward else self._with(forward=forward), [sources[0], *parts]
+        return self if forward is self.forward else self._variant(forward=forward), [sources[0], *parts]
 
     def _typed(self, dtypes: Sequence[DataType]) -> Self:
         return self._with(forward=self.forward._typed(dtypes[1:]))

@@ -15,7 +15,7 @@ from ferrule.backends.cpu.host import usable_cores
 from ferrule.core.arguments import integer, text
 from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, FileFormatError, blaming, listing
 from ferrule.core.settings import Optimization, Settings
-from ferrule.kernels.binding import Place
+from ferrule.kernels.binding import MOST_BINDINGS, Place, forget_oldest
 from ferrule.kernels.choices import KernelOptions, flags
 from ferrule.kernels.commands import default_device
 from ferrule.kernels.properties import Property, from_json, to_json
@@ -176,6 +176,14 @@ class Kernel:
     def _with(self, **properties: Any) -> Self:
         """A copy with other `properties`, which are not checked."""
         return self._sibling(type(self), vars(self) | properties)
+
+    def _variant(self, **properties: Any) -> Self:
+        """`_with` for a kernel that each call asks for again, and that keeps what it has worked out."""
+        key = tuple(properties.items())
+        if (variant := self._memo.get(key)) is None:
+            variant = self._memo[key] = self._with(**properties)
+            forget_oldest(self._memo, MOST_BINDINGS)
+        return variant
 
     def _sibling(self, kind: type[K], properties: dict[str, Any]) -> K:
         """A kernel of any `kind` that has this one's device, options, label and allocator."""

@@ -34,20 +34,16 @@ class MatrixMultiplication(MultiaryKernel, sealed=True):
     def _define(self, sources: Sequence[Operand]) -> Operand:
         if len(sources) not in (2, 3):
             raise ArgumentError(f"expected the sources A and B, or A, B and C, but got {len(sources)}.")
-        return self._product(as_float(sources[0].value), as_float(sources[1].value), sources[2:], float_type(sources))
+        dtype, a, b = float_type(sources), as_float(sources[0].value), as_float(sources[1].value)
+        check_ranks(a, b)
+        return self._finish(matmul(a, b), sources[2:], dtype)
 
-    def _product(self, a: Value, b: Value, addend: Sequence[Operand], dtype: DataType) -> Operand:
-        if min(a.ndim, b.ndim) < 2:
-            raise ShapeError(f"A and B need at least two axes each, but have shapes {a.shape} and {b.shape}.")
-        y = self._multiply(a, b)
-        y = y * scalar(self.alpha, y.dtype)
+    def _finish(self, product: Value, addend: Sequence[Operand], dtype: DataType) -> Operand:
+        y = product if self.alpha == 1 else product * scalar(self.alpha, product.dtype)
         for c in addend:
             term = broadcast(as_float(c.value), y.shape)
             y = y if self.beta == 0 else y + term * scalar(self.beta, y.dtype)
         return Operand.rounding(y, dtype)
-
-    def _multiply(self, a: Value, b: Value) -> Value:
-        return matmul(a, b)
 
     def _generalize(self, unknowns: Unknowns, shapes: Sequence[tuple[int, ...]]) -> tuple[Self, Sequence[Shape]]:
         (*left, rows, depth), (*right, _, columns), *addend = shapes
@@ -69,6 +65,11 @@ class MatrixMultiplicationGradient(MultiaryGradientKernel, sealed=True):
     """
 
     _forward_type = MatrixMultiplication
+
+
+def check_ranks(a: Value, b: Value) -> None:
+    if min(a.ndim, b.ndim) < 2:
+        raise ShapeError(f"A and B need at least two axes each, but have shapes {a.shape} and {b.shape}.")
 
 
 def float_type(sources: Sequence[Operand]) -> DataType:

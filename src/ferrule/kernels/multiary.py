@@ -16,8 +16,8 @@ from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
-from ferrule.kernels.array import Array, as_array, shared
-from ferrule.kernels.binding import Binding, bind, forget_oldest
+from ferrule.kernels.array import Array, as_array, over, shared
+from ferrule.kernels.binding import MOST_BINDINGS, Binding, bind, forget_oldest
 from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wait_for_committed
 from ferrule.kernels.descriptor import ArrayDescriptor
@@ -28,8 +28,8 @@ from ferrule.kernels.state import GradientState
 from ferrule.kernels.temporary import ordinary_allocator
 from ferrule.kernels.window import PLAIN, Window
 from ferrule.quantization.array import QuantizedArray
+from ferrule.runtime.storage import Storage
 
-MOST_BINDINGS = 256
 GROUPED, UNCHECKED = KernelOptions.INSERT_DEBUG_GROUPS.value, KernelOptions.SKIP_API_VALIDATION.value
 
 Signature = tuple[Shape, DataType]
@@ -255,6 +255,8 @@ class MultiaryKernel(MultiaryBase):
 
     def _admit(self, source: Any, cmd: CommandBuffer | None, uploads: list[tuple[Array, Array]]) -> Array:
         """A source that is temporary, or is not yet an array on the kernel's device."""
+        if isinstance(source, Storage):  # The plan finds its address.
+            return over(None, source, dense(source.dtype, source.shape)._replace(stored=True))
         if isinstance(source, Tensor | QuantizedArray | ArrayDescriptor):
             raise DataTypeError(f"a {type(source).__name__} cannot be a source here.")
         array = as_array(source)
@@ -283,7 +285,7 @@ class MultiaryKernel(MultiaryBase):
     def _check_apart(self, sources: Sequence[Array], destination: Array, binding: Binding) -> None:
         address, arrangement, (low, high) = destination._address, destination._arrangement, binding.span
         for number, (source, (first, last)) in enumerate(zip(sources, binding.spans, strict=True)):
-            if source._address + first >= address + high or source._address + last <= address + low:
+            if source._arrangement.stored or source._address + first >= address + high or source._address + last <= address + low:
                 continue
             same = (source._address, source._arrangement) == (address, arrangement)
             if same and number == self._overwritable(len(sources)):
@@ -337,7 +339,7 @@ def listed(sources: Any) -> Sequence[Any]:
 def signature_of(source: Any) -> Signature:
     if isinstance(source, QuantizedArray):
         return source.shape, DataType.FLOAT32
-    described = source if isinstance(source, Tensor | ArrayDescriptor) else as_array(source)
+    described = source if isinstance(source, Tensor | ArrayDescriptor | Storage) else as_array(source)
     return described.shape, described.dtype
 
 

@@ -19,6 +19,7 @@ from ferrule.kernels.array import as_array
 from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.kernel import CLASSES, restore
 from ferrule.kernels.operand import Operand
+from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from ferrule.kernels.multiary import MultiaryKernel
@@ -54,7 +55,7 @@ def add_node(kernel: MultiaryKernel, sources: Sequence[Any]) -> Tensor | tuple[T
 def _as_tensor(graph: Any, source: Any) -> tuple[Tensor, Encoding]:
     if isinstance(source, Tensor):
         return source, None
-    array = as_array(source)
+    array = as_array(source.read() if isinstance(source, Storage) else source)
     if not array.dtype.is_array_only:
         return graph.constant(array.numpy(), array.dtype), None
     stored = np.frombuffer(array.read_bytes(), np.uint8 if array.dtype.bits < 8 else array.dtype.carrier.numpy)

@@ -32,6 +32,8 @@ class Definition:
     invariant: bool
     transposes: bool
     """Whether it is best written in tiles: it is large, and its largest source has another fastest axis."""
+    transient: bool
+    """Whether its formula has a `Transient`, so that it should be in memory as briefly as can be."""
 
     @property
     def sources(self) -> list[Value]:
@@ -54,7 +56,10 @@ def define(
     fixed = _unchanging(function, placement) if prepare else set()
     reader = Writer(own, lambda access: read_from(placement, access))
     definitions = []
+    transient: set[Value] = set()
     for value in function.values:
+        if isinstance(value.op, Transient) or any(x in transient and x not in own for x in value.operands):
+            transient.add(value)
         if value not in own or not (value.operands or isinstance(value.op, Inline)):
             continue
         index = index_symbols(domain_of(value))
@@ -68,7 +73,7 @@ def define(
             for operand in value.operands
             if isinstance(value.op, Scheduled)
         ]
-        definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed, turned))
+        definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed, turned, value in transient))
     return _needed(definitions, placement.homes)
 
 

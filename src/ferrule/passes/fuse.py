@@ -152,7 +152,7 @@ def fuse(
         before = dict.fromkeys(homes[x] for x in (*definition.sources, *wishes) if x in homes)
         # Siblings gain by reading their largest tensor once; small values, by saving a launch.
         domain = domain_of(value)
-        kin: list[Value | Shape] = [*definition.sources[:1]]
+        kin: list[Value | Shape] = [] if definition.transient else [*definition.sources[:1]]
         kin += [domain] if dims.bound(dims.product(domain)) <= SMALL else []
         producers = sorted((homes[x] for x in definition.sources if x in homes), key=lambda c: -c.position)
         candidates = dict.fromkeys([*producers, *(last_reader[key] for key in kin if key in last_reader)])

@@ -109,11 +109,10 @@ def _count_uses(function: Function, own: set[Value]) -> tuple[Counter[Value], se
     uses: Counter[Value] = Counter()
     repeated: set[Value] = set()
     for value in reversed(function.values):
-        transparent = only_moves(value) and value not in own
-        passed_on = value in repeated and not isinstance(value.op, Recompute)
+        transparent = only_moves(value) and value not in own and not isinstance(value.op, Recompute)
         for operand in set(value.operands):
             uses[operand] += uses[value] if transparent else 1
-            if (transparent and passed_on) or (isinstance(value.op, Inline) and value.op.repeats(value)):
+            if (transparent and value in repeated) or (isinstance(value.op, Inline) and value.op.repeats(value)):
                 repeated.add(operand)
     return uses, repeated
 

@@ -136,7 +136,7 @@ def assemble(
     if spare := 4 * packing.words - codes.shape[1]:
         codes = np.pad(codes, [(0, 0), (0, spare)])
     arrays = parts._replace(codes=np.ascontiguousarray(codes).view(np.uint32)).present()
-    for (name, array), expected in zip(arrays.items(), _shapes(packing, rows), strict=True):
+    for (name, array), expected in zip(arrays.items(), part_shapes(packing, rows), strict=True):
         if array.shape != expected:
             raise ShapeError(f"the {name} of an array of shape {shape} must have shape {expected}, not {array.shape}.")
     guard = Guard()
@@ -154,7 +154,7 @@ def pack_codes(codes: HostArray, bits: int) -> HostArray:
     return packed
 
 
-def _shapes(packing: Packing, rows: Any) -> list[tuple[Any, ...]]:
+def part_shapes(packing: Packing, rows: Any) -> list[tuple[Any, ...]]:
     of_groups = (rows, packing.groups)
     extras = [(2**packing.bits,) if name == "table" else of_groups for name in packing.extras]
     return [(rows, packing.words), of_groups, *extras]
@@ -162,7 +162,7 @@ def _shapes(packing: Packing, rows: Any) -> list[tuple[Any, ...]]:
 
 @lru_cache(maxsize=16)
 def _dequantizer(packing: Packing, dtypes: tuple[DataType, ...]) -> Executable:
-    types = tuple(map(TensorType, _shapes(packing, Symbol("rows").dim), dtypes))
+    types = tuple(map(TensorType, part_shapes(packing, Symbol("rows").dim), dtypes))
     values = Dequantize(packing)(*(Input(number, part)() for number, part in enumerate(types)))
     site = Site(backend_of(Device("cpu")), 1, Guard())
     return Executable(Function(types, (), (values,)), ["codes", "scales", *packing.extras], [], site)

@@ -1,8 +1,11 @@
 """A program that serves all sizes, and works on its caller's memory where that lies."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
@@ -13,13 +16,14 @@ from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
 from ferrule.runtime.compiling import compile_function
 from ferrule.runtime.executable import check_sizes
+from ferrule.runtime.storage import Replica, Storage
 from ferrule.target.backend import Backend, Data
 from ferrule.target.program import Slot, Space, aligned
 
 KEPT_BYTES = 2**16  # Working memory up to this size stays with its sizes. More is allocated for each run.
 
-Run = Callable[[list[int]], None]
-"""Takes the address of each input, and then that of the result."""
+Run = Callable[[list[Any]], None]
+"""Takes the address of each source, or the `Storage` of one that is a state, and then the address of the result."""
 
 
 def allocate_bytes(backend: Backend, nbytes: int) -> Data:
@@ -32,19 +36,23 @@ def allocate_bytes(backend: Backend, nbytes: int) -> Data:
 class DirectPlan:
     """`function` has one result: an output, or a new state, which a run that fails a check leaves unwritten.
 
+    Source `n` is its input `n`, or if it is `stored` its state `n`, which never changes and is laid out as it likes.
     Its symbols have their ranges already, which may be open.
     """
 
-    def __init__(self, function: Function, backend: Backend, threads: int, settings: Settings) -> None:
+    def __init__(self, function: Function, backend: Backend, threads: int, settings: Settings, stored: Sequence[int] = ()) -> None:
         settings = replace(settings, disabled=settings.disabled | {Optimization.PREPARE})
         self.program = compile_function(function, {}, backend.compiler, settings)
         # No memory is set aside for what the caller brings.
         self._loaded = backend.load(replace(self.program, input_bytes=(), output_bytes=()), threads)
         self._backend, self._checks, self._lock = backend, function.checks, Lock()
         self._requirements = function.requirements()
+        sources = range(len(function.inputs))
+        self._stored = stored
+        self._replicas: dict[int, WeakKeyDictionary[Storage, Replica]] = defaultdict(WeakKeyDictionary)
         self._slots = [
-            *(Slot(Space.INPUT, number) for number in range(len(function.inputs))),
-            Slot(Space.OUTPUT if function.outputs else Space.STATE),
+            *(Slot(Space.STATE if number in self._stored else Space.INPUT, number) for number in sources),
+            Slot(Space.OUTPUT) if function.outputs else Slot(Space.STATE, len(sources)),
             Slot(Space.ARENA),
             *(Slot(Space.OPEN, number) for number in range(len(self.program.open_bytes))),
         ]
@@ -61,16 +69,30 @@ class DirectPlan:
             start = backend.address_of(memory)
             return memory, [start + offset for offset in offsets]
 
-        kept = working_memory() if total <= KEPT_BYTES else None
+        kept, stored = working_memory() if total <= KEPT_BYTES else None, self._stored
 
-        def run(addresses: list[int]) -> None:
+        def run(addresses: list[Any]) -> None:
             working = kept or working_memory()
+            for number in stored:
+                addresses[number] = self._address_of(addresses[number], number)
             with lock.held:
                 failed, witness = call(addresses + working[1])
             if failed:
                 raise _failure(self._checks[failed - 1].op, witness, sizes)
 
         return run
+
+    def _address_of(self, storage: Storage, number: int) -> int:
+        """That of the copy of `storage` in the layout of state `number`, which is made once."""
+        replica = self._replicas[number].get(storage)
+        if replica is None:
+            with storage.guard.held:
+                replica = storage.replica(self._backend, self.program.state_layouts[number])
+                if not storage.is_current(replica):
+                    storage.upload(replica)
+                storage.settle(replica, None)
+            self._replicas[number][storage] = replica
+        return self._backend.address_of(replica.data)
 
 
 def _failure(check: object, witness: int, sizes: Mapping[str, int]) -> OutOfRangeError:

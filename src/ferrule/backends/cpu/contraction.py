@@ -112,5 +112,6 @@ def contract(target: Target, a: Value, b: Value, batch_axes: int, row_axes: int)
     first, depth = dims.bound(a.shape[len(outer)]), dims.bound(dims.product(a.shape[len(outer) :]))
     # A part has to be deep enough for its sums to be small beside the operands that it reads.
     parts = min(first, TASKS * TASK_RESULTS // max(results, 1), depth // (4 * target.depth_block), TASKS)
-    product = Contraction(batch_axes, row_axes, math.ceil(first / parts) if parts > 1 else None)(a, b)
+    divides = parts > 1 and not dims.is_open(a.shape[len(outer)])
+    product = Contraction(batch_axes, row_axes, math.ceil(first / parts) if divides else None)(a, b)
     return reshape(total(product, [0], window=True), product.shape[1:])
