@@ -88,7 +88,11 @@ class Bench:
 
         if table:
             kernel = k.LUTDequantize(k.LUTQuantizationDescriptor(dtype, has_scale=True), **self.place)
-        ours = self.into(kernel, codes, levels, scale) if table else self.into(k.AffineDequantize(**self.place), codes, scale)
+        ours = (
+            self.into(kernel, codes, levels, scale)
+            if table
+            else self.into(k.AffineDequantize(**self.place), codes, scale)
+        )
         return Row(ours, theirs, data.nbytes + scale.nbytes + 4 * side**2)
 
     def small(self, kernel: type[k.MultiaryKernel], theirs: Callable[..., Any], *sources: Any) -> Row:
@@ -99,8 +103,12 @@ class Bench:
     def rows(self) -> dict[str, Callable[[], Row]]:
         side, floats = self.side, self.floats
         return {
-            "call, product of 8x8": lambda: self.small(k.MatrixMultiplication, self.peer.matmul, floats(8, 8), floats(8, 8)),
-            "call, gather of 8x8": lambda: self.small(k.Gather, lambda x, at: x[:, at], floats(8, 8), self.integers(8, 8)),
+            "call, product of 8x8": lambda: self.small(
+                k.MatrixMultiplication, self.peer.matmul, floats(8, 8), floats(8, 8)
+            ),
+            "call, gather of 8x8": lambda: self.small(
+                k.Gather, lambda x, at: x[:, at], floats(8, 8), self.integers(8, 8)
+            ),
             "product, 1024x1024x1024": lambda: self.product(1024, 1024),
             "product, B transposed": lambda: self.product(1024, 1024, transposed=True),
             "product, 1x1024x1024": lambda: self.product(1, 1024),
@@ -152,4 +160,6 @@ def print_table(words: Sequence[str], machine: Machine, pace: Pace = PACE) -> No
                 times = compare(bench, name, row := make(), pace)
                 share = f"{row.nbytes / times.ours / bandwidth:.0%}" if row.nbytes else ""
                 report.row(name, f"{times.ours * 1e6:,.1f}", f"{times.theirs * 1e6:,.1f}", f"{times.ratio:.2f}", share)
-    print(f"\nBandwidth, read and written: {bandwidth / 1e9:,.1f} GB/s. Large arrays hold {bench.side}^2 float32 values.")
+    print(
+        f"\nBandwidth, read and written: {bandwidth / 1e9:,.1f} GB/s. Large arrays hold {bench.side}^2 float32 values."
+    )

@@ -29,7 +29,10 @@ def dequantized(descriptor, codes, *extras):
     """In float64. The `extras` are tensors."""
     q, given = torch.from_numpy(codes.astype(np.int64)), dict(zip(descriptor.extras, extras, strict=True))
     if descriptor.scheme == "affine":
-        scale, zero, low = (spread(given.get(name, torch.tensor(0)), q.shape, descriptor.block_shape) for name in ("scale", "zero_point", "min_value"))
+        scale, zero, low = (
+            spread(given.get(name, torch.tensor(0)), q.shape, descriptor.block_shape)
+            for name in ("scale", "zero_point", "min_value")
+        )
         return scale * ((q % 16 - 8 if descriptor.implicit_zero_point else q) - zero) + low
     axis = descriptor.vector_axis
     table = given["table"] if axis is not None else given["table"][..., None]
@@ -75,7 +78,9 @@ def test_dequantization_and_its_gradients(device, generator, name):
     descriptor, shape, extras, layout = DEQUANTIZED[name]
     codes, *extras = sources_of(generator, descriptor, shape, extras)
     vectors = getattr(descriptor, "vector_axis", None) is not None
-    kind = k.AffineDequantize if descriptor.scheme == "affine" else k.VectorLUTDequantize if vectors else k.LUTDequantize
+    kind = (
+        k.AffineDequantize if descriptor.scheme == "affine" else k.VectorLUTDequantize if vectors else k.LUTDequantize
+    )
     tensors = list(map(as_tensor, extras))
     expected = dequantized(descriptor, codes, *tensors)
     with guarded(device):
@@ -116,7 +121,13 @@ PRODUCTS = {
     "many-rows": (None, (Affine("uint8", block_shape=(32, 2)), [(2, 3)]), (2, 20, 40), (40, 5), "transposed"),
     "groups-across": (None, (LUT("uint2", has_scale=True), [(4,), (9, 2)]), (1, 9), (9, 32), "contiguous"),
     "left-in-words": ((Affine("int4", implicit_zero_point=True), [(6, 1)]), None, (6, 16), (16, 2), "contiguous"),
-    "both": ((LUT("uint4", vector_axis=1), [(16, 3)]), (Affine("int2", False, True), [(1, 3, 1), (1, 3, 1)]), (5, 7), (2, 21, 4), "spaced"),
+    "both": (
+        (LUT("uint4", vector_axis=1), [(16, 3)]),
+        (Affine("int2", False, True), [(1, 3, 1), (1, 3, 1)]),
+        (5, 7),
+        (2, 21, 4),
+        "spaced",
+    ),
 }
 
 
@@ -135,13 +146,20 @@ def test_quantized_products_and_their_gradients(device, generator, name):
     )
     expected = 0.5 * a @ b + 2 * tensors[-1]
     with guarded(device):
-        arrays = [k.Array.from_numpy(x.T, device=device).T if layout == "transposed" else view(generator, x, device, layout) for x in values]
-        y, state = k.QuantizedMatrixMultiplication(*descriptors, alpha=0.5, beta=2, device=device)(*arrays, return_state=True)
+        arrays = [
+            k.Array.from_numpy(x.T, device=device).T if layout == "transposed" else view(generator, x, device, layout)
+            for x in values
+        ]
+        y, state = k.QuantizedMatrixMultiplication(*descriptors, alpha=0.5, beta=2, device=device)(
+            *arrays, return_state=True
+        )
         assert_close(y, expected)
         check_gradients(generator, k.MatrixMultiplicationGradient, arrays, tensors, expected, state, device)
 
 
-@pytest.mark.parametrize("scheme", [fr.AffineQuantization(4, 32), fr.LUTQuantization(4, 64, "nf4")], ids=["affine", "table"])
+@pytest.mark.parametrize(
+    "scheme", [fr.AffineQuantization(4, 32), fr.LUTQuantization(4, 64, "nf4")], ids=["affine", "table"]
+)
 def test_a_quantized_array_stands_for_its_parts(device, generator, scheme):
     q = fr.quantize(draw(generator, (70, 100), "float32"), scheme)
     w, product = np.asarray(q), k.QuantizedMatrixMultiplication(device=device)
@@ -151,7 +169,9 @@ def test_a_quantized_array_stands_for_its_parts(device, generator, scheme):
         x = draw(generator, (rows, 100), "float32")
         y, state = product(x, q.T, return_state=True)
         assert_close(y, x @ w.T)
-    assert_close(k.MatrixMultiplicationGradient(0, device=device)(x, q.T, source_gradient=y, state=state), y.numpy() @ w)
+    assert_close(
+        k.MatrixMultiplicationGradient(0, device=device)(x, q.T, source_gradient=y, state=state), y.numpy() @ w
+    )
     assert_close(product(q, q.T, np.float32(1)), w @ w.T + 1)
 
 
@@ -176,7 +196,10 @@ def test_new_sizes_compile_nothing(device, generator, monkeypatch):
     q = fr.quantize(draw(generator, (16, 64), "float32"), fr.AffineQuantization())
 
     def run_all(rows, groups):
-        for descriptor, kind, extras in [(Affine("uint4"), k.AffineDequantize, [(rows, groups)]), (LUT("uint4"), k.LUTDequantize, [(16,)])]:
+        for descriptor, kind, extras in [
+            (Affine("uint4"), k.AffineDequantize, [(rows, groups)]),
+            (LUT("uint4"), k.LUTDequantize, [(16,)]),
+        ]:
             codes, extra = sources_of(generator, descriptor, (rows, 32 * groups), extras)
             assert_close(kind(device=device)(codes, extra), dequantized(descriptor, codes, to_torch(extra)))
         x = draw(generator, (rows, 64), "float32")
@@ -209,7 +232,11 @@ CODES, SCALE = np.zeros((4, 10), np.uint8), np.ones((4, 2), np.float32)
         (lambda: k.LUTDequantize(), [fr.quantize(SCALE, fr.AffineQuantization())], "has no table"),
         (lambda: k.VectorLUTDequantize(2), [CODES, np.ones((256, 2), "f4")], "axis 2 does not exist"),
         (lambda: k.QuantizedMatrixMultiplication(Affine()), [CODES, SCALE], "'A', 'B', 'left scale' and maybe"),
-        (lambda: k.QuantizedMatrixMultiplication(None, Affine()), [SCALE.T, CODES, SCALE.T], "right operand: the scale"),
+        (
+            lambda: k.QuantizedMatrixMultiplication(None, Affine()),
+            [SCALE.T, CODES, SCALE.T],
+            "right operand: the scale",
+        ),
         (lambda: k.QuantizedMatrixMultiplication(None, Affine()), [SCALE, CODES, SCALE], "cannot multiply"),
     ],
 )

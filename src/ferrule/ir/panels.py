@@ -41,7 +41,9 @@ class PanelledMatMul(Composite):
 
     def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value | None, ...]:
         left, right = self.computed
-        return sum_to(in_panels(dy, swap(b), False, right), a.shape), sum_to(in_panels(swap(a), dy, left, False), b.shape)
+        return sum_to(in_panels(dy, swap(b), False, right), a.shape), sum_to(
+            in_panels(swap(a), dy, left, False), b.shape
+        )
 
 
 def in_panels(a: Value, b: Value, left: bool, right: bool) -> Value:

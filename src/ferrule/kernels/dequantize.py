@@ -14,7 +14,6 @@ from ferrule.kernels.gradients import MultiaryGradientKernel
 from ferrule.kernels.multiary import MultiaryKernel
 from ferrule.kernels.operand import Operand
 from ferrule.kernels.packed import Packed
-from ferrule.quantization.array import QuantizedArray
 from ferrule.kernels.properties import Property, instance_of, optional
 from ferrule.kernels.quantization import (
     AffineQuantizationDescriptor,
@@ -22,6 +21,7 @@ from ferrule.kernels.quantization import (
     QuantizationDescriptor,
     check_type,
 )
+from ferrule.quantization.array import QuantizedArray
 
 
 class _Dequantize(MultiaryKernel, sealed=True):

@@ -285,7 +285,11 @@ class MultiaryKernel(MultiaryBase):
     def _check_apart(self, sources: Sequence[Array], destination: Array, binding: Binding) -> None:
         address, arrangement, (low, high) = destination._address, destination._arrangement, binding.span
         for number, (source, (first, last)) in enumerate(zip(sources, binding.spans, strict=True)):
-            if source._arrangement.stored or source._address + first >= address + high or source._address + last <= address + low:
+            if (
+                source._arrangement.stored
+                or source._address + first >= address + high
+                or source._address + last <= address + low
+            ):
                 continue
             same = (source._address, source._arrangement) == (address, arrangement)
             if same and number == self._overwritable(len(sources)):

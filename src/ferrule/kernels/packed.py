@@ -18,7 +18,7 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.matmul import swap
 from ferrule.ir.quantized import WORD, Dequantize, Packing, Parts, unpack
 from ferrule.ir.value import Value
-from ferrule.ir.views import assume_shape, broadcast, full, pad, reshape, transpose
+from ferrule.ir.views import full, pad, reshape, transpose
 from ferrule.kernels.arrangement import Arrangement
 from ferrule.kernels.array import Array, shared
 from ferrule.kernels.operand import Operand
@@ -73,7 +73,9 @@ def in_words(codes: Any, dtype: DataType) -> tuple[Array, int] | None:
     _, (rows, length), (stride, _), offset, *_ = array._arrangement.transposed((1 - axis, axis))
     if length % count or stride % count or (8 * array._address + offset * dtype.bits) % WORD:
         return None
-    return array._view(Arrangement(DataType.UINT32, (rows, length // count), (stride // count, 1), offset // count)), axis
+    return array._view(
+        Arrangement(DataType.UINT32, (rows, length // count), (stride // count, 1), offset // count)
+    ), axis
 
 
 def codes_in(words: Operand, axis: int, dtype: DataType) -> Operand:
@@ -93,7 +95,9 @@ def as_dequantize(
     given = {name: transpose(x, order) if x.ndim else x for name, x in given.items()}
     rows, length = words.shape[0], dims.evaluate(words.shape[1], {}) * (WORD // bits)
     blocks = descriptor.block_shape and tuple(descriptor.block_shape[number] for number in order)
-    across, along = blocks or blocks_of((rows, length), max((x.shape for x in given.values()), key=len, default=()), "scale")
+    across, along = blocks or blocks_of(
+        (rows, length), max((x.shape for x in given.values()), key=len, default=()), "scale"
+    )
     if (table is not None and table.ndim > 1) or (along or length) * bits % WORD:
         return None
 

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, Self
 
-import numpy as np
-
 from ferrule.core.arguments import axis_of
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.errors import ArgumentError, blaming, listing
@@ -57,7 +55,9 @@ class QuantizedMatrixMultiplication(MatrixMultiplication, sealed=True):
 
     @property
     def _quantized(self) -> list[bool]:
-        return [bool(given) or isinstance(form, Packed) for given, form in zip(self._descriptors, self._forms, strict=True)]
+        return [
+            bool(given) or isinstance(form, Packed) for given, form in zip(self._descriptors, self._forms, strict=True)
+        ]
 
     def _expand(self, sources: Sequence[Any]) -> tuple[MultiaryKernel, Sequence[Any]]:
         parts, forms = list(sources), list(self._forms)
@@ -74,7 +74,10 @@ class QuantizedMatrixMultiplication(MatrixMultiplication, sealed=True):
 
     def _split(self, sources: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:
         """Each operand with all that goes with it, and the addend if there is one."""
-        extras = [(name, descriptor.extras if descriptor else ()) for name, descriptor in zip(SIDES, self._descriptors, strict=True)]
+        extras = [
+            (name, descriptor.extras if descriptor else ())
+            for name, descriptor in zip(SIDES, self._descriptors, strict=True)
+        ]
         hidden = [form.count - 1 if isinstance(form, Packed) else 0 for form in self._forms]
         names = ["A", "B", *(f"{side} {name}" for side, own in extras for name in own)]
         given = len(sources) - sum(hidden)

@@ -73,7 +73,9 @@ def define(
             for operand in value.operands
             if isinstance(value.op, Scheduled)
         ]
-        definitions.append(Definition(value, tuple(accesses), tuple(operands), value in fixed, turned, value in transient))
+        definitions.append(
+            Definition(value, tuple(accesses), tuple(operands), value in fixed, turned, value in transient)
+        )
     return _needed(definitions, placement.homes)
 
 

@@ -40,7 +40,9 @@ class DirectPlan:
     Its symbols have their ranges already, which may be open.
     """
 
-    def __init__(self, function: Function, backend: Backend, threads: int, settings: Settings, stored: Sequence[int] = ()) -> None:
+    def __init__(
+        self, function: Function, backend: Backend, threads: int, settings: Settings, stored: Sequence[int] = ()
+    ) -> None:
         settings = replace(settings, disabled=settings.disabled | {Optimization.PREPARE})
         self.program = compile_function(function, {}, backend.compiler, settings)
         # No memory is set aside for what the caller brings.
