@@ -108,7 +108,7 @@ class Reader(Contender):
 
 class FerruleReader(Reader):
     def __init__(self, folder: Path, weights: Path, threads: int) -> None:
-        self._model = llama.Conversation(llama.Config(folder, interleaved=llama.is_gguf(weights)), CONTEXT)
+        self._model = llama.Conversation(llama.Config(folder, interleaved=True), llama.Cache(CONTEXT, "float16"))
         self._model.graph.load_state_dict(llama.read_weights(folder, weights))
         self._model.start(device="cpu", threads=threads, precision="int8")
 
@@ -174,7 +174,7 @@ def print_memory(folder: Path, weights: Path) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for name in ("empty cache", "warm cache"):
             with Worker(__name__, {"FERRULE_CACHE_DIR": cache}) as worker:
-                worker.make("run_chat", f"--model={folder}", f"--weights={weights}", "--int8", "--tokens=20", "Hello!")
+                worker.make("run_chat", f"--model={folder}", f"--weights={weights}", "--fast", "--tokens=20", "Hello!")
                 report.row(name, f"{worker.peak_bytes() / 2**20:.0f}")
 
 

@@ -82,7 +82,7 @@ def main() -> None:
     trained = sum(parameter.size for parameter in graph.parameters.select(ADAPTERS).values())
     print(f"Training {trained:,} weights took the loss from {history['loss'][0]:.3f} to {history['loss'][-1]:.3f}.")
 
-    model = llama.Conversation(config, 256, linear)
+    model = llama.Conversation(config, llama.Cache(256), linear)
     model.graph.load_state_dict(graph.state_dict())
     model.start(device=options.device)
     for question in list(lessons)[:4]:

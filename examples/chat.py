@@ -65,7 +65,7 @@ def main() -> None:
     add_model_options(parser)
     parser.add_argument("message", nargs="*", help="answer these, instead of reading lines")
     parser.add_argument("--bits", type=int, choices=(2, 4, 8), help="quantize the weights to this width")
-    parser.add_argument("--int8", action="store_true", help="let quantized products round their activations: faster")
+    parser.add_argument("--fast", action="store_true", help="round activations to int8 and the cache to float16")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the weights, still packed, for --weights")
     parser.add_argument("--context", type=command_line.positive, default=1024, help="tokens that the cache holds")
     parser.add_argument("--tokens", type=command_line.positive, default=256, help="the longest answer")
@@ -76,13 +76,13 @@ def main() -> None:
 
     folder = llama.find_model(options.model, weights=not options.weights)
     config = llama.Config(folder, interleaved=llama.is_gguf(options.weights))
-    model = llama.Conversation(config, options.context)
+    model = llama.Conversation(config, llama.Cache(options.context, "float16" if options.fast else "float32"))
     model.graph.load_state_dict(llama.read_weights(folder, options.weights), ignore=config.copies)
     if options.bits:
         model.graph.parameters.quantize(fr.AffineQuantization(options.bits))
     if options.save:
         model.graph.save(options.save)
-    model.start(device=options.device, precision="int8" if options.int8 else None)
+    model.start(device=options.device, precision="int8" if options.fast else None)
     chat, messages, generator = Chat(folder), [], np.random.default_rng(options.seed)
 
     def choose(logits: np.ndarray) -> int:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from command_line import DataError
@@ -67,10 +68,17 @@ class Config:
                 )
 
 
+class Cache(NamedTuple):
+    """How many tokens' keys and values are kept, and in which type."""
+
+    length: int
+    dtype: str = "float32"
+
+
 class Attention(fr.Layer):
-    def __init__(self, config: Config, linear: Callable[..., fr.Layer], context: int | None) -> None:
+    def __init__(self, config: Config, linear: Callable[..., fr.Layer], cache: Cache | None) -> None:
         super().__init__()
-        self.config, self.context = config, context
+        self.config, self.cache = config, cache
         counts = config.heads, config.groups, config.groups
         self.q_proj, self.k_proj, self.v_proj = (
             linear(n * config.head_size, bias=config.attention_bias) for n in counts
@@ -93,7 +101,7 @@ class Attention(fr.Layer):
 
     def remember(self, name: str, new: fr.Tensor, start: fr.Tensor) -> fr.Tensor:
         """The cache `name`, with `new` written into it."""
-        cache = self.state(name, (*new.shape[:2], self.context, new.shape[3]))
+        cache = self.state(name, (*new.shape[:2], self.cache.length, new.shape[3]), self.cache.dtype)
         updated = cache.update_slice(new, start, axis=2)
         new.graph.assign(cache, updated)
         return updated
@@ -110,10 +118,10 @@ class FeedForward(fr.Layer):
 
 
 class Block(fr.Layer):
-    def __init__(self, config: Config, linear: Callable[..., fr.Layer], context: int | None, name: str) -> None:
+    def __init__(self, config: Config, linear: Callable[..., fr.Layer], cache: Cache | None, name: str) -> None:
         super().__init__(name=name)
         self.input_layernorm = layers.RMSNormalization(epsilon=config.epsilon)
-        self.self_attn = Attention(config, linear, context)
+        self.self_attn = Attention(config, linear, cache)
         self.post_attention_layernorm = layers.RMSNormalization(epsilon=config.epsilon)
         self.mlp = FeedForward(config)
 
@@ -125,16 +133,16 @@ class Block(fr.Layer):
 class Llama(fr.Layer):
     """Takes tokens (batch, length) to the logits of the token after each, or after the one at `only`.
 
-    With a `context`, it keeps the keys and values of that many tokens, and `start` says where these ones go.
+    With a `cache`, it keeps their keys and values, and `start` says where in it they go.
     `linear` makes the attention's projections.
     """
 
     def __init__(
-        self, config: Config, context: int | None = None, linear: Callable[..., fr.Layer] = layers.FullyConnected
+        self, config: Config, cache: Cache | None = None, linear: Callable[..., fr.Layer] = layers.FullyConnected
     ) -> None:
         super().__init__()
         self.embed = layers.Embedding(config.vocabulary, config.width, name="model.embed_tokens")
-        self.blocks = [Block(config, linear, context, f"model.layers.{n}") for n in range(config.depth)]
+        self.blocks = [Block(config, linear, cache, f"model.layers.{n}") for n in range(config.depth)]
         self.norm = layers.RMSNormalization(epsilon=config.epsilon, name="model.norm")
         self.lm_head = None if config.tied else layers.FullyConnected(config.vocabulary, bias=False)
 
@@ -177,12 +185,12 @@ def read_weights(folder: Path, weights: Path | None) -> dict | Path:
 
 
 class Conversation:
-    """A model with a cache of the `context` tokens that it has read or written."""
+    """A model with a `cache` of the tokens that it has read or written."""
 
-    def __init__(self, config: Config, context: int, linear: Callable[..., fr.Layer] = layers.FullyConnected) -> None:
-        self.graph, self.context, self.tokens = fr.Graph(), context, []
+    def __init__(self, config: Config, cache: Cache, linear: Callable[..., fr.Layer] = layers.FullyConnected) -> None:
+        self.graph, self.context, self.tokens = fr.Graph(), cache.length, []
         start, last = (self.graph.input(name, (), "int64") for name in ("start", "last"))
-        logits = Llama(config, context, linear)(self.graph.input("tokens", (1, "length"), "int64"), start, last)
+        logits = Llama(config, cache, linear)(self.graph.input("tokens", (1, "length"), "int64"), start, last)
         self.graph.output("logits", logits[0])
 
     def start(self, **settings: object) -> None:

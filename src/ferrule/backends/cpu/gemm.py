@@ -160,7 +160,8 @@ class ContractionSchedule:
                 self._tile(start, sums, first, height, panel * tiling.columns, width, continues, has_terms)
             row += count * height
         with indexer.when(is_last), indexer.loop(self.row_count, certain=True) as row:
-            self._epilogue(sums, row, panel * tiling.columns, width)
+            line, vectors = indexer.address(sums, row * tiling.columns), tiling.columns // self.k.lanes
+            finish_row(self.frame, self._outer_index(row), panel * tiling.columns, width, line, vectors)
 
     def _tile(
         self, start: Spot, sums: Pointer, row: Dim, height: int, column: Dim, width: Dim, continues: Dim, has_terms: Dim
@@ -244,20 +245,16 @@ class ContractionSchedule:
         """The result's index, but for its column, in the task's `row`."""
         return self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape)
 
-    def _epilogue(self, sums: Pointer, row: Dim, column: Dim, width: Dim) -> None:
-        group = self.frame.group
-        outer = self._outer_index(row)
 
-        def vectors(run: Sequence[tuple[Dim, Guards]]) -> None:
-            spots = [
-                Spot(
-                    place_of(group.shape, (*outer, column + at)),
-                    guards,
-                    {group.supplied: self.indexer.load(sums, row * self.tiling.columns + at)},
-                )
-                for at, guards in run
-            ]
-            self.frame.store(group.stores, spots)
+def finish_row(frame: Frame, outer: Shape, left: Dim, width: Dim, sums: Pointer, vectors: int) -> None:
+    """Run the epilogue on the `width` adjacent `sums` of the row at `outer`, from the column `left` on."""
+    group, indexer = frame.group, frame.indexer
 
-        count = self.tiling.columns // self.k.lanes
-        self.indexer.sweep(width, count if count * group.cost <= UNROLLED_COST else 1, vectors)
+    def finish(run: Sequence[tuple[Dim, Guards]]) -> None:
+        spots = [
+            Spot(place_of(group.shape, (*outer, left + at)), guards, {group.supplied: indexer.load(sums, at)})
+            for at, guards in run
+        ]
+        frame.store(group.stores, spots)
+
+    indexer.sweep(width, vectors if vectors * group.cost <= UNROLLED_COST else 1, finish)

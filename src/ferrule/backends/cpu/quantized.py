@@ -8,11 +8,13 @@ stream that runs on from panel to panel.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
+from ferrule.backends.cpu.gemm import finish_row
 from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.rounding import RoundBlocks
 from ferrule.backends.cpu.targets import Target
-from ferrule.codegen.frame import Frame, Spot, place_of
+from ferrule.codegen.frame import Frame, place_of
 from ferrule.codegen.quantized import Decoder
 from ferrule.core import dims
 from ferrule.core.dims import Dim
@@ -129,17 +131,13 @@ class _Schedule:
             (self._add_integers if self.op.rounding else self._add_floats)(sums, tile, columns, group)
 
         # A loop over the sums in memory keeps the code of a long epilogue short.
-        kept = k.scratch(FLOAT, height * self.vectors * k.lanes)
+        (rows, count), span = self.result.shape, self.vectors * k.lanes
+        kept = k.scratch(FLOAT, height * span)
         for number, total in enumerate(total for line in sums for total in line):
             (kept + number * k.lanes).store(total.value)
-        (rows, count), fused = self.result.shape, self.frame.group
-        with indexer.loop(dims.minimum(height, rows - tile * height)) as row, indexer.loop(self.vectors) as vector:
-            column = left + vector * k.lanes + indexer.lane.dim
-            known = {fused.supplied: indexer.load(kept, (row * self.vectors + vector) * k.lanes + indexer.lane.dim)}
-            guards = () if count % self.width == 0 else (count - 1 - column,)
-            with indexer.when(*(guard + indexer.lane.dim for guard in guards)):
-                spot = Spot(place_of(fused.shape, (tile * height + row, column)), guards, known)
-                self.frame.store(fused.stores, [spot])
+        with indexer.loop(dims.minimum(height, rows - tile * height)) as row:
+            width = span if count % self.width == 0 else dims.maximum(dims.minimum(span, count - left), 0)
+            finish_row(self.frame, (tile * height + row,), left, width, indexer.address(kept, row * span), self.vectors)
 
     def _words(self, columns: Sequence[Dim], word: Dim) -> list[lang.Value]:
         """Load that word of each column's row, and with one row of activations ask for those to come."""
@@ -180,26 +178,27 @@ class _Schedule:
         with self.indexer.loop(blocks) as step:
             block = group * blocks + step
 
-            def field(row: int, number: int) -> lang.Value:
+            def field(row: int, number: Dim) -> lang.Value:
                 return self.frame.operand(0, (tile, block, row, number))
 
             none = self.k.constant(0, DataType.INT32, vector=True)
-            dots = {
-                (row, vector, half): none for row in rows for vector in range(len(columns)) for half in range(halves)
-            }
-            for word in range(words):
-                codes = self._words(columns, block * words + word)
-                for plane in range(8 // bits):
-                    planes = [(x >> plane * bits if plane else x) & mask for x in codes]
-                    for row in rows:
-                        terms = field(row, word * rounding.planes + plane // halves)
-                        for vector, unsigned in enumerate(planes):
-                            key = row, vector, plane % halves
-                            dots[key] = dots[key].add_byte_products(unsigned, terms)
+            dots = {key: lang.Variable(none) for key in product(rows, range(len(columns)), range(halves))}
+            # Written out for several rows, this loop makes LLVM unpack all words first, and run out of registers.
+            unroll = words if len(rows) == 1 else 1
+            with self.indexer.loop(words // unroll) as run:
+                for word in (run * unroll + number for number in range(unroll)):
+                    codes = self._words(columns, block * words + word)
+                    for plane in range(8 // bits):
+                        planes = [(x >> plane * bits if plane else x) & mask for x in codes]
+                        for row in rows:
+                            terms = field(row, word * rounding.planes + plane // halves)
+                            for vector, unsigned in enumerate(planes):
+                                dot = dots[row, vector, plane % halves]
+                                dot.value = dot.value.add_byte_products(unsigned, terms)
             for row, line in enumerate(sums):
                 scale, plain = (field(row, rounding.words + number).bitcast(FLOAT) for number in range(2))
                 for vector, (total, scaling) in enumerate(zip(line, scalings, strict=True)):
-                    low, *high = (dots[row, vector, half].byte_products() for half in range(halves))
+                    low, *high = (dots[row, vector, half].value.byte_products() for half in range(halves))
                     dot = (low + (high[0] << bits) if high else low).cast(FLOAT)
                     dot = fma(dot, scale, plain * -packing.zero) if packing.zero else dot * scale
                     total.value = scaling.add_to(total.value, dot, plain)
