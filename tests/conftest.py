@@ -30,6 +30,7 @@ CPU_TARGETS = _cpu_targets()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "slow: downloads a real model, and is left out of `make test`")
 
 
 def pytest_collection_modifyitems(items):

@@ -30,7 +30,9 @@ def small_model(folder, **settings):
     torch.manual_seed(0)
     vocabulary = {letter: number for number, letter in enumerate(sorted(ByteLevel.alphabet()))}
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(256, **sizes, initializer_range=0.1, eos_token_id=vocabulary["$"], **settings)
+    config = transformers.LlamaConfig(
+        vocab_size=256, **sizes, initializer_range=0.1, eos_token_id=vocabulary["$"], **settings
+    )
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(folder, max_shard_size="200KB")
     ByteLevelBPETokenizer(vocabulary, []).save(str(folder / "tokenizer.json"))
@@ -59,7 +61,10 @@ def test_logits_follow_transformers_and_a_token_compiles_nothing(from_gguf, devi
         write_gguf(tmp_path, tmp_path / "model.gguf")
         model.half().float()
     tokens = np.random.default_rng(0).integers(0, 256, 140).tolist()
-    expected, conversation = logits_of(model, tokens), started(tmp_path, 140, device, tmp_path / "model.gguf" if from_gguf else None)
+    expected, conversation = (
+        logits_of(model, tokens),
+        started(tmp_path, 140, device, tmp_path / "model.gguf" if from_gguf else None),
+    )
     monkeypatch.setattr(executable, "compile_function", None)
     for start, stop in [(0, 70), (70, 71), (71, 130), (130, 140)]:
         assert_close(conversation.read(tokens[start:stop]), expected[stop - 1], 1e-4)
