@@ -165,6 +165,8 @@ FORMULAS = [
     ("attention-causal-constant",
      lambda m, q, k, v: m.softmax(scores(q, k) + m.constant(q, np.triu(np.full((5, 5), -np.inf, "f"), 1))) @ v, FIXED,
      attends(causal=True)),
+    ("attention-causal-lowest", lambda m, q, k, v: m.softmax(m.where(earlier(m, q), scores(q, k), LOWEST)) @ v, QKV,
+     attends(causal=True)),
     ("attention-anticausal", lambda m, q, k, v: m.softmax(m.where(earlier(m, q).T, scores(q, k), -math.inf)) @ v, QKV,
      attends()),
     ("attention-blind-queries",

@@ -15,7 +15,7 @@ from ferrule.ir.normalization import Softmax
 from ferrule.ir.value import Value
 from ferrule.ir.views import Broadcast, Require, Reshape, assume_shape, broadcast, reshape, transpose
 from ferrule.passes.recognize.looking import REACH, both_ways, is_copy, number, plain, sources, with_rank
-from ferrule.passes.recognize.masks import allowing, split_causal
+from ferrule.passes.recognize.masks import allowing, is_just_causal, split_causal
 
 MOST_MASKS = 3
 
@@ -54,7 +54,11 @@ def attention(value: Value) -> Value | None:
 
     masks = [_fitted(mask, shape, outer, (q.shape[2], k.shape[2])) for mask, shape in scores.masks]
     hidden = -math.inf if scores.hidden is None else scores.hidden
-    causal, masks = split_causal(masks) if hidden == -math.inf and q.shape[2] == k.shape[2] else (False, masks)
+    square, causal = q.shape[2] == k.shape[2], False
+    if square and is_just_causal(masks, hidden, value.dtype):
+        causal, masks, hidden = True, [], -math.inf
+    elif square and hidden == -math.inf:
+        causal, masks = split_causal(masks)
     op = Attention(scores.scale, causal, unmasked=0, dropout=0, hidden=hidden, zeros=zeros)
     y = op(grouped(q), k, v, literal(0, DataType.INT64), literal(0, DataType.UINT64), *map(grouped, masks))
     return reshape(y, value.shape)
@@ -126,7 +130,7 @@ def _maskings(value: Value) -> list[tuple[Value, Value, float | None]]:
     ways: list[tuple[Value, Value, float | None]] = []
     for scores, mask in both_ways(value, each.add):
         # Only -infinity hides a key whatever its score. The lowest finite number leaves a blind query an average.
-        allowed = allowing(mask)
+        allowed = allowing(mask, -math.inf)
         ways += [(scores, allowed, -math.inf)] if allowed else []
         ways.append((scores, plain(mask), None))
     return ways

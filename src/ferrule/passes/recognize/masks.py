@@ -1,6 +1,5 @@
 """What an attention mask means: which keys it allows, and whether those are just the earlier ones."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,19 +14,31 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import broadcast
 from ferrule.passes.recognize.looking import number, plain, sources, with_rank
 
-DEPTH = 4  # Operations between a mask and the positions that it compares.
+DEPTH = 5  # Operations between a mask and the positions that it compares.
 WIDE = (DataType.INT32, DataType.INT64)  # Positions do not wrap around in these.
 
 
-def allowing(mask: Value) -> Value | None:
-    """Where the additive `mask` is 0, if it is -infinity everywhere else."""
+def allowing(mask: Value, hidden: float) -> Value | None:
+    """Where the additive `mask` is 0, if it is `hidden` everywhere else."""
     mask = plain(mask)
-    if isinstance(mask.op, Constant) and np.isin(mask.op.array, (0, -math.inf)).all():
+    if isinstance(mask.op, Constant) and np.isin(mask.op.array, (0, hidden)).all():
         return constant(mask.op.array == 0)
     if mask.op is not each.where:
         return None
     condition, numbers = plain(mask.operands[0]), tuple(map(number, mask.operands[1:]))
-    return condition if numbers == (0, -math.inf) else ~condition if numbers == (-math.inf, 0) else None
+    return condition if numbers == (0, hidden) else ~condition if numbers == (hidden, 0) else None
+
+
+def is_just_causal(masks: Sequence[Value], hidden: float, dtype: DataType) -> bool:
+    """Whether all that `masks` do is to give later keys the lowest finite score.
+
+    Each query then sees its own key, beside which that score counts for as little as -infinity.
+    """
+    lowest = float(np.finfo(dtype.numpy).min)
+    if len(masks) != 1:
+        return False
+    allowed = allowing(masks[0], lowest) if masks[0].dtype.is_float else masks[0] if hidden == lowest else None
+    return allowed is not None and split_causal([with_rank(allowed, 4)]) == (True, [])
 
 
 def split_causal(masks: Sequence[Value]) -> tuple[bool, list[Value]]:
@@ -54,23 +65,29 @@ def _is_causal(mask: Value) -> bool:
 
 
 def _slack(condition: Value, index: Shape, depth: int) -> Dim | None:
-    """A size that is at least 0 just where the element of `condition` at `index` is true."""
+    """A size that is at least 0 just where the element of `condition` at `index` is true, or is not 0."""
     *_, (x, at) = sources(condition, index)
     if isinstance(x.op, Constant) and x.ndim >= 2:
-        lower = np.tri(*x.op.array.shape[-2:], dtype=np.bool_)
-        if (x.op.array == lower).all():
-            return at[-2] - at[-1]
-        return at[-1] - at[-2] - 1 if (x.op.array != lower).all() else None
-    if x.op is each.invert and depth:
-        slack = _slack(x.operands[0], at, depth - 1)
-        return None if slack is None else -1 - slack
-    if x.op is each.where and depth:  # How a triangle is cut from a tensor of ones.
-        numbers, slack = tuple(map(number, x.operands[1:])), _slack(x.operands[0], at, depth - 1)
-        return None if slack is None else slack if numbers == (1, 0) else -1 - slack if numbers == (0, 1) else None
-    if x.op not in (each.less, each.less_equal):
-        return None
-    low, high = (_position(operand, at, DEPTH) for operand in x.operands)
-    return None if low is None or high is None else high - low - int(x.op is each.less)
+        lower = (x.op.array != 0) == np.tri(*x.op.array.shape[-2:], dtype=np.bool_)
+        return at[-2] - at[-1] if lower.all() else None if lower.any() else at[-1] - at[-2] - 1
+    if x.op in (each.less, each.less_equal):
+        low, high = (_position(operand, at, DEPTH) for operand in x.operands)
+        return None if low is None or high is None else high - low - int(x.op is each.less)
+    agrees = _follows_first_operand(x) if depth else None
+    slack = None if agrees is None else _slack(x.operands[0], at, depth - 1)
+    return slack if agrees or slack is None else -1 - slack
+
+
+def _follows_first_operand(x: Value) -> bool | None:
+    """True if `x` is 0 just where its first operand is, and False if just where that is not."""
+    numbers = tuple(map(number, x.operands[1:]))
+    if x.op is each.where and numbers in ((1, 0), (0, 1)):  # How a triangle is cut from a tensor of ones.
+        return numbers == (1, 0)
+    if x.op in (each.equal, each.not_equal) and numbers == (0,):
+        return x.op is each.not_equal
+    if isinstance(x.op, Cast) and DataType.BOOL in (x.dtype, x.operands[0].dtype):
+        return True
+    return False if x.op is each.invert and x.dtype is DataType.BOOL else None
 
 
 def _position(value: Value, index: Shape, depth: int) -> Dim | None:
