@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(if $(filter gpu gpu:% --device=gpu%,$(ARGS)),.venv/extra-cuda)
 
-.PHONY: demo test bench
+.PHONY: demo test test-slow bench
 
 demo: .venv/library .venv/digits $(CUDA)
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -15,6 +15,9 @@ test: .venv/extra-dev .venv/digits
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n auto $(ARGS)
+
+test-slow: .venv/extra-dev
+	$(BIN)/pytest -m slow $(ARGS)
 
 bench: .venv/extra-dev $(CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import ferrule as fr
 
@@ -26,6 +27,18 @@ def parser(description: str, *, epochs: int | None = None) -> argparse.ArgumentP
         )
     options.add_argument("--seed", type=int, default=0, help="decides every random number (default: %(default)s)")
     return options
+
+
+def model_folder(name: str, files: list[str]) -> Path:
+    """The folder `name`, or else one with the `files`, which are globs, of that model on Hugging Face's hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except ValueError as error:
+        raise DataError(f"{name} is neither a folder nor the name of a model: {error}") from error
 
 
 def run(main: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from command_line import DataError
+from command_line import DataError, model_folder
 
 import ferrule as fr
 from ferrule import layers
@@ -156,14 +156,7 @@ class Llama(fr.Layer):
 
 def find_model(name: str, *, weights: bool = True) -> Path:
     """The folder `name`, or else that model from Hugging Face's hub."""
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"] + ["model*.safetensors"] * weights))
-    except ValueError as error:
-        raise DataError(f"{name} is neither a folder nor the name of a model: {error}") from error
+    return model_folder(name, ["*.json", "*.jinja"] + ["model*.safetensors"] * weights)
 
 
 def is_gguf(weights: Path | None) -> bool:

@@ -71,3 +71,12 @@ def target(request, monkeypatch):
     monkeypatch.setattr(targets, "host_targets", lambda: CPU_TARGETS)
     monkeypatch.setenv("FERRULE_CPU_TARGET", request.param)
     return "cpu"
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Skips a test that downloads models, if that is not possible."""
+    try:
+        pytest.importorskip("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"Hugging Face cannot be reached: {error}")

@@ -244,3 +244,54 @@ def test_style_transfer_takes_on_the_style(run, tmp_path, resnet_weights):
     with image.open(tmp_path / "painting.png") as picture:
         assert picture.size == (64, 48) and np.asarray(picture).std(axis=2).mean() > 10  # It has gained colours.
     assert "cannot identify image" in refusal(run("style_transfer", "--style", __file__))
+
+
+def test_a_torch_module_gets_its_trained_weights_back(run):
+    pytest.importorskip("onnxscript")
+    result = run("from_pytorch")
+    assert figure(result, "Accuracy in PyTorch before") < 60
+    assert figure(result, "Accuracy in PyTorch after") >= 95
+
+
+def write_text_model(folder: Path, words: list[str]) -> None:
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(["?", *words])}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    (folder / "onnx").mkdir(parents=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    g = fr.Graph(seed=0)
+    ids, mask = (g.input(name, ("batch", "length"), "int64") for name in ("input_ids", "attention_mask"))
+    g.output("tokens", fr.layers.Embedding(len(words) + 1, 16)(ids) * mask[..., None].astype("float32"))
+    fr.onnx.save(g, folder / "onnx/model.onnx")
+
+
+def test_text_classifier_learns_the_given_table(run, tmp_path):
+    pytest.importorskip("onnxruntime")
+    write_text_model(tmp_path / "model", ["warm", "cold", "café"])
+    rows = [f'{word};"{"café; " * (n % 3)}{word}"\n' for n in range(16) for word in ("warm", "cold")]
+    (tmp_path / "table.csv").write_text("Label;Text\n" + "".join(rows), encoding="utf-8-sig", newline="\r\n")
+    result = run("text_classifier", "--model", "model", "--data", "table.csv", "--epochs", 100)
+    assert figure(result, "Accuracy on 8 unseen texts") == 100
+    assert figure(result, "Largest difference from ONNX Runtime") < 1e-5
+    assert fr.onnx.load(tmp_path / "classifier.onnx").outputs["logits"].shape[1] == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"words,label\n", "needs the columns text and label"),
+        (b"text,label\nyes,a\nno, not this,b\n", "row 2 of table.csv"),
+        ("text,label\ncafé,a\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_text_classifier_names_a_bad_table(run, tmp_path, content, message):
+    pytest.importorskip("onnxruntime")
+    write(tmp_path, {"table.csv": content})
+    assert message in refusal(run("text_classifier", "--data", "table.csv"))
+
+
+@pytest.mark.slow
+def test_minilm_learns_to_sort_messages(run, hub):
+    result = run("text_classifier")
+    assert figure(result, "Accuracy on 16 unseen texts") >= 85
+    assert figure(result, "Largest difference from ONNX Runtime") < 1e-3
