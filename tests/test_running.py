@@ -175,6 +175,17 @@ def test_a_profile_names_the_layers_and_changes_nothing(device):
     assert losses(training) == losses(trainer(device))
 
 
+def test_a_profile_does_not_move_a_state(device):
+    graph = fr.Graph()
+    position = graph.state("position", (), "int64")
+    graph.assign(position, position + 1)
+    graph.output("y", graph.input("x", (2,))[position])
+    inference = fr.InferenceGraph(graph, device=device)
+    for expected in (5, 7):
+        assert inference.profile({"x": [5, 7]})
+        assert inference.execute({"x": [5, 7]})["y"].item() == expected
+
+
 def test_forward_for_inference(device):
     graph, loss = classifier()
     training = fr.TrainingGraph(graph, loss, fr.optimizers.Adam(), device=device, outputs=graph.outputs)

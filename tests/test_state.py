@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ferrule as fr
+from ferrule.runtime.storage import Storage
 
 
 def runs(inference, count, inputs=None):
@@ -63,6 +64,16 @@ def test_training_assigns_but_gradients_and_evaluation_do_not(device):
     training.gradients(data)
     assert training.evaluate(data) == {"loss": 3}
     assert float(training.execute(data)["loss"]) == 3
+
+
+def test_a_state_stays_on_its_device(device, monkeypatch):
+    graph = fr.Graph()
+    total = graph.state("total", (3,))
+    graph.assign(total, graph.output("total", total + graph.input("x", ("n", 3)).sum(0)))
+    inference = fr.InferenceGraph(graph, device=device)
+    inference.execute({"x": np.ones((1, 3))})
+    monkeypatch.delattr(Storage, "_values")  # The only way to the host.
+    assert [inference.execute({"x": np.ones((n, 3))})["total"][0] for n in (2, 1)] == [3, 4]
 
 
 def test_bad_assignments():

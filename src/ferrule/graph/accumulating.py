@@ -9,7 +9,7 @@ from ferrule.graph.lowering import Lowering
 from ferrule.graph.parameters import Weight
 from ferrule.graph.routine import Draft
 from ferrule.ir.autodiff import or_zeros
-from ferrule.ir.elementwise import cast
+from ferrule.ir.elementwise import cast, maximum
 from ferrule.ir.value import Value, originating
 from ferrule.runtime.guards import Guard
 from ferrule.runtime.storage import Storage, zeros
@@ -39,7 +39,7 @@ class Accumulator:
         return np.divide(total, int(self.count.read()), out=total)
 
     def clear(self) -> None:
-        for storage in (self.count, *map(self.sum_of, (self.reached or {}).values())):
+        for storage in (self.count, *self._sums.values()):
             storage.write(np.zeros((), storage.dtype.numpy))
         self.reached = None
 
@@ -63,7 +63,8 @@ class Accumulator:
         for weight in weights:
             with originating(f"update of {weight.name}"):
                 total = lowering.state(self.sum_of(weight))
-                means[weight] = total * (1 / cast(count, total.dtype))
+                # The count is 0 if Ctrl-C came just after an update, before `reached` was cleared.
+                means[weight] = total * (1 / cast(maximum(count, 1), total.dtype))
                 lowering.updates[total] = or_zeros(None, total)
         with originating("update"):
             lowering.updates[count] = or_zeros(None, count)

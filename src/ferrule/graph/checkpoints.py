@@ -76,7 +76,7 @@ def _accumulated(accumulator: Accumulator, weights: Iterable[Weight]) -> dict[st
 
 
 def save(training: TrainingGraph, path: Path) -> None:
-    with training.graph._locked():
+    with training._locked():
         description, arrays = describe_graph(training.graph)
         description["training"] = {
             "outputs": {name: reference(tensor) for name, tensor in training._outputs.items()},
@@ -146,7 +146,7 @@ def restore(training: TrainingGraph, path: Path) -> None:
         inputs, has_rate = set(run.get("trained_inputs", ())), run["optimizer"] is not None
         frozen = {n["name"]: n["frozen"] for n in description["graph"]["nodes"] if n["operation"] == "parameter"}
     parameters = training.graph.parameters
-    with blaming(os.fspath(path)), training.graph._locked():
+    with blaming(os.fspath(path)), training._locked():
         weights = {name: parameter._weight for name, parameter in parameters.items()}
         if set(weights) != set(frozen):
             raise UnknownNameError(

@@ -79,7 +79,11 @@ def joints(runners: Sequence[Runner]) -> list[tuple[Runner, str, Runner]]:
             if reader in runners[:position]:
                 raise ArgumentError("it is in the list already.")
             offers = {name: (x, tensor) for x in runners[:position] for name, tensor in x._linkable().items()}
-            nodes = nodes_behind(reader._linkable().values(), {})
+            passed_on = {
+                name for x in runners[position + 1 :] if isinstance(x, type(reader)) for name in x.graph.inputs
+            }
+            results = (x for name, x in reader._linkable().items() if name in reader._outputs or name in passed_on)
+            nodes = nodes_behind(results, {})
             needed = {node.name: node.results[0] for node in nodes if node.operation == "input"}
             names = [name for name in needed if name in offers and name not in reader._feeds.fixed]
             if not names:

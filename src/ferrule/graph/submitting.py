@@ -41,3 +41,5 @@ def complete(
             future.set_exception(fault)
         else:
             future.set_result(results)
+    if isinstance(fault, KeyboardInterrupt):  # Only a synchronous run can meet one, and its caller must see it.
+        raise fault

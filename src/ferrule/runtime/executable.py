@@ -89,14 +89,15 @@ class Executable:
         return outputs
 
     def rehearse(self, inputs: Sequence[Data]) -> Timings:
-        """The best time of each launch in a few runs, which change only copies of the storages."""
+        """The best time of each launch in a few attempts at one run, which changes only copies of the storages."""
         with self._guard.held:
-            written = self.function.updates
-            storages = [
-                Storage(x.shape, x.dtype, x.read, x.guard) if n in written else x for n, x in enumerate(self._storages)
-            ]
+            written = (self._storages[number] for number in self.function.updates)
+            copies = {x: Storage(x.shape, x.dtype, x.read, x.guard) for x in written}
+            storages = [copies.get(storage, storage) for storage in self._storages]
             twin, rounds = type(self)(self.function, self.names, storages, self.site), list[Timings]()
             for _ in range(REHEARSALS):
+                for storage, copy in copies.items():
+                    copy.defer(storage.read)
                 rounds.append([])
                 twin.run(inputs, rounds[-1])
             self.site.paused = None
