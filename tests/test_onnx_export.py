@@ -186,6 +186,50 @@ def test_a_file_loads_again_with_the_same_parameters_trainable(path):
     assert path.stat().st_size < 1.1 * size
 
 
+def test_a_loop_over_a_named_axis_loads_again(path, device):
+    graph = graph_of(LSTM(3, bidirectional=True, output_activation="soft_sign", name="cell"), SEQUENCE)
+    graph.output("gradient", fr.gradient(graph.outputs["y"], graph.parameters["cell.weight_hh_l0"]))
+    model = Exported(graph, path)
+    assert "Scan" in model.operators
+    loaded = fr.onnx.load(path)
+    loaded.output("again", fr.gradient(loaded.outputs["y"], loaded.parameters["cell.weight_hh_l0"]))
+    loaded.save(path.with_suffix(".safetensors"))
+    inference = fr.InferenceGraph(fr.Graph.load(path.with_suffix(".safetensors")), device=device)
+    for length in (5, 7):
+        feed = {"x": np.random.default_rng(0).standard_normal((2, length, 4), np.float32)}
+        expected, actual = model(feed), inference.execute(feed)
+        for ours, theirs in {"y": "y", "gradient": "gradient", "again": "gradient"}.items():
+            assert_close(actual[ours], expected[theirs])
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("new = Gather(table, element)", "check indices"),
+        ("noise = RandomUniform<shape=[1]>() new = Add(old, noise)", "random numbers"),
+        ("new = Concat<axis=0>(old, old)", "shape or type of its states"),
+    ],
+)
+def test_what_such_a_loop_cannot_do_is_refused(step, message):
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 21]> g (float[1] first, float[3] table, int64[n, 1] x) => (float[1] y) {{
+            y = Scan<num_scan_inputs=1, body=b (float[1] old, int64[1] element) => (float[1] new) {{ {step} }}>(first, x)
+        }}"""
+    )
+    with pytest.raises(fr.UnsupportedError, match=f"Scan.*{message}"):
+        fr.onnx.load(model)
+
+
+def test_a_custom_kernel_is_refused_by_name(path):
+    class Twice(fr.kernels.UserKernel):
+        def code(self, k, x, y):
+            y[k.lane] = 2 * x[k.lane]
+
+    with pytest.raises(fr.UnsupportedError, match="Twice.*custom kernel"):
+        fr.onnx.save(graph_of(Twice(), (4,)), path)
+    assert not path.exists()
+
+
 @pytest.fixture
 def large(monkeypatch):
     """A graph whose weights pass the limit on the size of a file."""
@@ -255,11 +299,10 @@ def test_refusals(path):
 
 
 NEVER_LOWERED = {
-    # Bases.
-    *("Inline", "Scheduled", "Bundle", "View", "Elementwise", "Where"),
-    # What export replaces before any rule, and what only decompositions that it does not use, or passes, make.
-    *("State", "_Placeholder", "Covering", "ScatterRows", "Strided"),
-    *("CachedAttention", "AttendOneByOne", "WriteSlice"),
+    *("Inline", "Scheduled", "Bundle", "View", "Elementwise", "Where"),  # Bases.
+    *("State", "_Placeholder"),  # Replaced before any rule.
+    *("Covering", "ScatterRows", "CachedAttention", "AttendOneByOne", "WriteSlice"),  # Made only for a back end.
+    *("Strided", "Argument", "Bitcast"),  # Made only for arrays.
 }
 
 

@@ -4,6 +4,8 @@ import math
 import os
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -178,6 +180,38 @@ def test_an_index_out_of_range_is_an_error_in_the_runtime_too(export):
         export(graph)({"x": np.array([1, 5])})
 
 
+@pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_an_imported_recurrent_layer_is_exported_as_its_operator(operator, gates, export):
+    rows, setting = 3 * gates, ", linear_before_reset=1" * (operator == "GRU")
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 21]>
+        g (float[n, 2, 4] x, int32[2] lengths, float[2, 2, 3] h) => (float[n, 2, 2, 3] y, float[2, 2, 3] last) {{
+            y, last = {operator}<hidden_size=3, direction="bidirectional"{setting}>(x, w, r, b, lengths, h)
+        }}"""
+    )
+    weights = {"w": normal(2, rows, 4), "r": normal(2, rows, 3, seed=1), "b": normal(2, 2 * rows, seed=2)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    feed = {"x": normal(5, 2, 4), "lengths": np.int32([5, 2]), "h": normal(2, 2, 3)}
+    again = export(fr.onnx.load(model))
+    assert operator in again.operators
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    for actual, wanted in zip(again(feed).values(), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+def test_array_kernels_on_tensors(export):
+    graph, feed = fr.Graph(), {"x": normal(2, 5, 7, 3)}
+    x = graph.input("x", ("batch", 5, 7, 3))
+    resized = graph.output("resized", fr.kernels.Resample(edge_mode="clamp", shape=(None, 11, 4, None))(x))
+    graph.output("gradient", fr.gradient(resized * resized, x))
+    graph.output("product", fr.kernels.MatrixMultiplication(alpha=2.0, beta=0.5)(x, x.swapaxes(2, 3), x[..., :1]))
+    results, tensor = export(graph)(feed), torch.tensor(feed["x"], requires_grad=True)
+    expected = F.interpolate(tensor.permute(0, 3, 1, 2), (11, 4), mode="bilinear").permute(0, 2, 3, 1)
+    assert_close(results["resized"], expected)
+    assert_close(results["gradient"], *torch.autograd.grad(expected.square().sum(), tensor))
+    assert_close(results["product"], 2 * tensor @ tensor.mT + 0.5 * tensor[..., :1])
+
+
 SCHEMES = {
     "symmetric": (fr.AffineQuantization(4, 32, symmetric=True), True),
     "minima": (fr.AffineQuantization(4, 16), True),
@@ -205,3 +239,8 @@ def test_quantized_weights_stay_packed_and_are_stored_once(scheme, multiplied_pa
     assert model.operators.count("MatMulNBits") == 2 * multiplied_packed
     packed = sum(x.quantized.nbytes for x in graph.parameters.values() if x.quantized)
     assert (tmp_path / "model.onnx").stat().st_size < 1.25 * packed + 16_000
+
+    loaded = fr.onnx.load(tmp_path / "model.onnx")
+    assert [name for name, parameter in loaded.parameters.items() if parameter.trainable] == ["inner.bias"]
+    assert_close(export(loaded)({"x": x})["y"], results["y"])
+    assert (tmp_path / "model.onnx").stat().st_size < 1.25 * packed + 24_000

@@ -12,7 +12,6 @@ from ferrule.core.precision import Precision
 from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
-from ferrule.graph.parameters import Weight
 from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, literal
@@ -22,7 +21,8 @@ from ferrule.onnx.exporting.layers import OPERATION_RULES
 from ferrule.onnx.exporting.operators import Initializer
 from ferrule.onnx.exporting.randomness import drawn, run_number
 from ferrule.onnx.exporting.translation import translate
-from ferrule.runtime.storage import Guard, Storage
+from ferrule.runtime.guards import Guard
+from ferrule.runtime.storage import Storage
 
 NEXT = ".next"
 """Ends the name of the output that holds a state's new value."""
@@ -55,7 +55,7 @@ def interface_of(graph: Graph) -> Interface:
     states = [(name, lowering.values[x]) for name, x in graph._states.items() if x in lowering.values]
     inputs = [(name, lowering.inputs[name]) for name in graph.inputs if name in lowering.inputs] + states
     outputs += [(name + NEXT, lowering.updates[x]) for name, x in states if x in lowering.updates]
-    weights = dict(item for x, weight in lowering.weights.items() for item in _initializers(x, weight, lowering))
+    weights = dict(_initializers(lowering, {x.name for x in lowering.weights.values()} | dict(inputs + outputs).keys()))
     names = _distinct([*inputs, *((op.name, x) for x, op in weights.items()), *outputs])
 
     new = {x: op() for x, op in weights.items()}
@@ -69,14 +69,17 @@ def interface_of(graph: Graph) -> Interface:
     return Interface(translate(function, new.get), {n: x.type for n, x in inputs}, [n for n, _ in outputs], names)
 
 
-def _initializers(value: Value, weight: Weight, lowering: Lowering) -> Iterator[tuple[Value, Initializer]]:
-    """The `value` of `weight`, or that of each of its parts if it is quantized, with its initializer."""
-    if not (packed := weight.quantized):
-        yield value, Initializer(weight.name, value.type, weight.storage.read, weight.trainable)
-        return
-    for part, storage in packed._packing.parts(packed._storages).present().items():
-        name, state = weight.name if part == "codes" else f"{weight.name}.{part}", lowering.state(storage)
-        yield state, Initializer(name, state.type, storage.read)
+def _initializers(lowering: Lowering, taken: set[str]) -> Iterator[tuple[Value, Initializer]]:
+    """The value of each weight, or of each part of a quantized one, with its initializer. No part has a `taken` name."""
+    for value, weight in lowering.weights.items():
+        if not (packed := weight.quantized):
+            yield value, Initializer(weight.name, value.type, weight.storage.read, weight.trainable)
+            continue
+        for part, storage in packed._packing.parts(packed._storages).present().items():
+            name, state = weight.name if part == "codes" else f"{weight.name}.{part}", lowering.state(storage)
+            while part != "codes" and name in taken:
+                name += "_"
+            yield state, Initializer(name, state.type, storage.read, is_part=True)
 
 
 def _distinct(named: list[tuple[str, Value]]) -> set[str]:

@@ -46,12 +46,13 @@ class Absent(Primitive):
 
 @dataclass(frozen=True)
 class Initializer(Primitive):
-    """An array that the file holds under `name`. It is read only as the file is written."""
+    """An array that the file holds under `name`. It is read only when needed, and may be part of a quantized one."""
 
     name: str
     type: TensorType
     read: Callable[[], HostArray] = field(compare=False, repr=False)
     trainable: bool = False
+    is_part: bool = False
 
     def infer(self) -> TensorType:
         return self.type

@@ -1,5 +1,6 @@
 """Quantized weights, which stay packed. The codes are stored once, as the bytes that `MatMulNBits` takes."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from ferrule.core import dims
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.ir.blocks import spread
 from ferrule.ir.elementwise import cast
+from ferrule.ir.function import Function
 from ferrule.ir.indexing import Gather
 from ferrule.ir.joining import section
 from ferrule.ir.matmul import matmul, swap
@@ -18,7 +20,7 @@ from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import concrete, full, pad, reshape, squeeze
 from ferrule.onnx.exporting.operators import Initializer, operator
-from ferrule.onnx.exporting.translation import rule
+from ferrule.onnx.exporting.translation import rule, translate
 from ferrule.quantization.array import pack_codes
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)
@@ -105,3 +107,17 @@ def packed_product(op: QuantizedMatMul, y: Value, x: Value, *operands: Value) ->
     whole = pad(x, (0,) * x.ndim, (*x.shape[:-1], packing.groups * packing.group_size))
     sums = squeeze(total(reshape(whole, (*x.shape[:-1], packing.groups, packing.group_size)), [x.ndim]), [x.ndim])
     return result + matmul(sums, swap(sum(offsets[1:], offsets[0])))
+
+
+def with_parts_shared(function: Function) -> Function:
+    """Store a part once if a frozen initializer equals it, as when an imported file has tied a quantized weight."""
+    frozen = {x: x.op for x in function.values if isinstance(x.op, Initializer) and not x.op.trainable}
+    types = [{op.type for op in frozen.values() if op.is_part is wanted} for wanted in (False, True)]
+    first: dict[tuple[TensorType, bytes], Value] = {}
+    merged: dict[Value, Value] = {}
+    for x, op in sorted(frozen.items(), key=lambda item: len(item[1].name)):
+        if all(op.type in kinds for kinds in types):
+            same = first.setdefault((op.type, hashlib.sha256(op.read().tobytes()).digest()), x)
+            if frozen[same].is_part is not op.is_part:
+                merged[x] = same
+    return translate(function, merged.get) if merged else function

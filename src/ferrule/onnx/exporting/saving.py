@@ -12,11 +12,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ferrule.core.errors import ArgumentError, DataTypeError
-from ferrule.core.files import replacing
-from ferrule.graph.files import accessing
+from ferrule.core.files import accessing, replacing
 from ferrule.graph.graph import Graph
 from ferrule.onnx.exporting.interface import interface_of
 from ferrule.onnx.exporting.pipeline import as_operators
+from ferrule.onnx.exporting.quantized import with_parts_shared
 from ferrule.onnx.exporting.writing import Unfilled, Writer
 
 LARGEST_FILE = 2**31 - 1  # Protobuf's limit.
@@ -39,7 +39,7 @@ def save(graph: Graph, path: str | PathLike[str]) -> None:
         interface = interface_of(graph)
         writer = Writer(interface.inputs, interface.names)
         try:
-            writer.write(as_operators(interface.function), interface.outputs)
+            writer.write(with_parts_shared(as_operators(interface.function)), interface.outputs)
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the name {error.object!r} is not valid Unicode, as names in ONNX are.") from None
         with accessing(path) as target:

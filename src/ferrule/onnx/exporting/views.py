@@ -98,15 +98,16 @@ def _bound(position: Dim, extent: Dim) -> Dim:
 @rule(Slice)
 def _slice(op: Slice, y: Value, x: Value) -> Value:
     # A backward slice of a named axis may be empty, which Slice cannot say. So it goes forward, and is then turned.
-    rows, turned = [], []
+    rows: list[Shape] = []
+    turned: list[Shape] = []
     for axis, (start, step, length, extent) in enumerate(zip(op.starts, op.steps, y.shape, x.shape, strict=True)):
         if step < 0:
             start, step = start + (length - 1) * step, -step
             turned.append((-1, FIRST, axis, -1))
         if (start, step, length) != (0, 1, extent):
             rows.append((_bound(start, extent), _bound(start + length * step, extent), axis, step))
-    for table in filter(None, (rows, turned)):
-        x = operator("Slice", y.type, x, *map(integers, zip(*table, strict=True)))
+    for table in (rows, turned):
+        x = operator("Slice", y.type, x, *map(integers, zip(*table, strict=True))) if table else x
     return x
 
 

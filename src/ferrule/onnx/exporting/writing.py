@@ -116,6 +116,7 @@ class Writer:
 
     def _node(self, graph: onnx.GraphProto, value: Value, operands: list[str]) -> onnx.NodeProto:
         op = value.op
+        node: onnx.NodeProto
         if isinstance(op, Constant | Literal):
             node = graph.node.add(op_type="Constant", name=self._fresh("", "Constant"))
             self._declare(node.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t, value.type, op.reference)

@@ -1,4 +1,4 @@
-"""Control flow that can be resolved at import."""
+"""Branches that can be resolved at import, and loops over sequences."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -6,11 +6,11 @@ from itertools import count
 from onnx import GraphProto
 
 from ferrule.core.arguments import integer
-from ferrule.core.errors import UnsupportedError, listing
 from ferrule.graph.joining import stack
+from ferrule.graph.scanning import repeat_step
 from ferrule.graph.shaping import moveaxis
 from ferrule.graph.tensor import Tensor
-from ferrule.onnx.operators.registry import Call, Ints, Steps, fixed, operator
+from ferrule.onnx.operators.registry import Call, Ints, Steps, operator
 
 MOST_STEPS = 512
 
@@ -32,21 +32,24 @@ def _scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> Steps:
-    """The body is imported once for each step."""
+    """Up to `MOST_STEPS`, the body is imported once for each step, and may then hold any operator. Else it is a loop."""
     kept = len(sources) - integer("num_scan_inputs", num_scan_inputs, least=1)
     states, walks = sources[:kept], zip(sources[kept:], _walks(scan_input_axes, scan_input_directions), strict=False)
     sequences = [moveaxis(x, axis, 0)[::step] for x, (axis, step) in walks]
-    steps = fixed(sequences[0].shape[0], "the number of steps")
-    if not 1 <= steps <= MOST_STEPS or any(x.shape[0] != steps for x in sequences):
-        lengths = listing(x.shape[0] for x in sequences)
-        raise UnsupportedError(f"its sequences must have one length from 1 to {MOST_STEPS}, but have {lengths}.")
-    rows = []
-    for elements in zip(*sequences, strict=True):
-        results = yield call.importer.subgraph(body, [*states, *elements], call.scope)
-        states = results[:kept]
-        rows.append(results[kept:])
-    columns = zip(zip(*rows, strict=True), _walks(scan_output_axes, scan_output_directions), strict=False)
-    return [*states, *(stack(column[::step], axis) for column, (axis, step) in columns)]
+    length, rows = sequences[0].shape[0], []
+    if isinstance(length, int) and 1 <= length <= MOST_STEPS and all(x.shape[0] == length for x in sequences):
+        for elements in zip(*sequences, strict=True):
+            results = yield call.importer.subgraph(body, [*states, *elements], call.scope)
+            states = results[:kept]
+            rows.append(results[kept:])
+        columns = [stack(column) for column in zip(*rows, strict=True)]
+    else:
+        arguments = [*(x.detach() for x in states), *(x[0] for x in sequences)]
+        results = yield call.importer.subgraph(body, arguments, call.scope)
+        results = repeat_step(states, sequences, arguments, results)
+        states, columns = results[:kept], list(results[kept:])
+    outputs = zip(columns, _walks(scan_output_axes, scan_output_directions), strict=False)
+    return [*states, *(moveaxis(column[::step], 0, axis) for column, (axis, step) in outputs)]
 
 
 def _walks(axes: Ints, reverse: Ints) -> Iterator[tuple[int, int]]:
