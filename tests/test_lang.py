@@ -371,6 +371,15 @@ def test_lanes_that_cancel_in_an_offset_write_the_right_element(target):
     np.testing.assert_array_equal(run(code, x, device=target), [[7], [0]])
 
 
+def test_an_index_past_32_bits(device):
+    def code(k, x, y):
+        y[k.lane] = x[x.size - 3 + k.lane]
+
+    x = np.zeros(2**31 + 8, np.uint8)  # Only the pages that are touched take memory.
+    x[-3:] = 1, 2, 3
+    assert kernel_of(code, ((4,), "uint8"), device=device)(x).numpy().tolist() == [1, 2, 3, 0]
+
+
 def test_a_later_write_of_a_task_wins(device):
     def code(k, x, y):
         y[k.lane] = -1

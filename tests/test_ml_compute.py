@@ -19,6 +19,7 @@ RECEIVERS = {
     "layer": fr.Layer,
     "parameter": fr.Parameter,
     "result": fr.Array,
+    "k": fr.lang.Tracer,
     "inference": fr.InferenceGraph,
     "training": fr.TrainingGraph,
 }
@@ -36,6 +37,21 @@ MLC_NAMES = """
     PaddingPolicy SampleMode ArithmeticOperation ComparisonOperation ReductionType SoftmaxOperation LSTMResultMode
     LossType RegularizationType GradientClippingType GraphCompletionHandler
 """
+MPS_TYPES = """
+    Offset Origin Size Region ScaleTransform DeviceProvider KernelOptions ImageEdgeMode ImageFeatureChannelFormat
+    DataType
+"""
+MPS_KERNELS = """
+    AffineInt4Dequantize AffineQuantizationDescriptor BinaryKernel BinaryPrimaryGradientKernel
+    BinarySecondaryGradientKernel Gather GatherGradient GatherGradientState GradientState Identity LUTDequantize
+    LUTQuantizationDescriptor MatrixMultiplication MultiaryBase MultiaryGradientKernel MultiaryKernel
+    QuantizationDescriptor QuantizedMatrixMultiplication StridedSlice StridedSliceGradient UnaryGradientKernel
+    UnaryKernel VectorLUTDequantize
+"""
+MLX_NAMES = """
+    Limits looped_elem_to_loc elem_to_loc elem_to_loc_1 elem_to_loc_2 elem_to_loc_3 elem_to_loc_2_nd elem_to_loc_3_nd
+    ceildiv log1p simd_shuffle_down float16_t MLX_MTL_PRAGMA_UNROLL
+"""
 GRAPH_METHODS = """
     node split select concatenate reshape gather scatter transpose bindAndWriteData sourceTensors resultTensors device
     layers summarizedDOTDescription
@@ -43,8 +59,11 @@ GRAPH_METHODS = """
 
 
 def test_every_name_has_a_row():
-    names = {f"MLC{name}" for name in MLC_NAMES.split()}
-    assert len(names) == 76 and names <= {name for original, _ in ROWS for name in CODE.findall(original)}
+    prefixed = {"MLC": MLC_NAMES, "MPS": MPS_TYPES, "MPSNDArray": MPS_KERNELS, "": MLX_NAMES}
+    names = {prefix + name for prefix, listed in prefixed.items() for name in listed.split()}
+    assert len(names) == 76 + 10 + 23 + 13 and names <= {
+        name for original, _ in ROWS for name in CODE.findall(original)
+    }
 
 
 def test_every_method_of_a_graph_has_a_row():
@@ -56,6 +75,8 @@ def keywords(function):
     """The names of its arguments, and for a class that passes the rest on, those of its base too."""
     parameters = inspect.signature(function).parameters
     passes_on = isinstance(function, type) and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    if isinstance(function, type) and issubclass(function, fr.kernels.Kernel):  # Each property is a keyword.
+        return {*parameters, *dir(function)}
     return set(parameters) | (keywords(function.__base__) if passes_on else set())
 
 

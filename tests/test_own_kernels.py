@@ -158,6 +158,35 @@ def test_fixed_shapes_are_python_integers(device):
         assert Reverse(device=device)(np.arange(length)).numpy().tolist() == [*range(length)][::-1]
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda x: (x.shape if x.shape[0] % 2 else (x.shape[0] // 2,), x.dtype),
+        lambda x: ((2 if x.shape[0] == 4 else x.shape[0],), x.dtype),
+        lambda x: ((x.shape[0] if x.shape[0] > 4 else 2,), x.dtype),
+    ],
+)
+def test_a_shape_rule_may_look_at_the_numbers(rule, device):
+    kernel = kernel_of(copy, rule, device=device)
+    assert [kernel(np.arange(length)).numpy().tolist() for length in (4, 5)] == [[0, 1], [0, 1, 2, 3, 4]]
+
+
+def test_a_shape_rule_that_changes_its_mind_is_refused():
+    extra = [9]
+    kernel = kernel_of(copy, lambda x: ((x.shape[0] + extra[0],), x.dtype), device="cpu")
+    assert kernel(np.ones(3)).shape == (12,)
+    extra[0] = 0
+    with pytest.raises(fr.ShapeError, match=r"gave \(4,\), but before that \(13,\)"):
+        kernel(np.ones(4))
+
+
+def test_on_arrays_sizes_are_checked_at_each_call():
+    kernel = kernel_of(lambda k, x, y: y.__setitem__(k.task(x.size * x.size), 1), device="cpu")
+    assert kernel(np.zeros(2)).numpy().tolist() == [1, 1]
+    with pytest.raises(fr.ShapeError, match="2,147,483,647 tasks"):
+        kernel(np.zeros(2**16))
+
+
 def test_it_inherits_what_kernels_have(device):
     x = np.arange(12, dtype=np.float32).reshape(3, 4)[::-1, ::-2]
     kernel, cmd = Scale(3.0, device=device), kernels.CommandBuffer(device)

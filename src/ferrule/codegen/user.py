@@ -85,7 +85,7 @@ class _Replay:
             case "lane":
                 return self.indexer.lane.dim
             case "task":
-                return self.task[step.detail]
+                return self.task[int(step.detail)]
             case "position":
                 form, symbols = step.detail
                 return dims.substitute(form, dict(zip(symbols, map(self.dim, operands), strict=True)))

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ferrule.core import dims
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
+from ferrule.core.errors import ShapeError
 from ferrule.core.settings import Settings
 from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
@@ -105,6 +107,8 @@ def _bind(
     _plans[variant] = plan
     forget_oldest(_plans, MOST_PLANS)
     kernel._note(f"uses the plan for {', '.join(map(str, accesses))}, into {target or f'{dtype} contiguous'}")
+    if (shape := tuple(dims.evaluate(length, unknowns.sizes) for length in plan.result.shape)) != destination.shape:
+        raise ShapeError(f"the shape rule gave {destination.shape}, but before that {shape} for the same sources.")
     run, shift = plan.at(unknowns.sizes), destination.offset * destination.dtype.itemsize
     return (lambda addresses: run([*addresses[:-1], addresses[-1] + shift])) if shift else run
 

@@ -54,22 +54,43 @@ class UserKernel(MultiaryKernel):
     result_index: Property[int | None] = Property(None, optional(at_least(0)))
     """Which one of several results a call gives. On arrays it must be set, because a call has one destination."""
 
-    def result(self, *sources: Any) -> Any:
-        """The shape rule: `(shape, dtype)` of the result, or a list of such pairs, from each source's `shape` and
-        `dtype`. It may also refuse them. Unless a subclass says otherwise, the result is like the first source."""
-        return sources[0]
+    _source_types: tuple[DataType, ...]
 
-    def code(self, *arguments: Any, **never: Any) -> None:
+    def result(self, *args: Any, **kwargs: Any) -> Any:
+        """`result(*sources)` is the shape rule: from each source's `shape` and `dtype`, it gives `(shape, dtype)` or
+        a list of such pairs. It may also refuse the sources. By default, the result is like the first one."""
+        return args[0]
+
+    def code(self, *args: Any, **kwargs: Any) -> None:
         """`code(k, *sources, *results)` describes one task, with a `fr.lang.Tracer` and a `fr.lang.View` of each."""
         raise DataTypeError("the class has no code. Define the method code(self, k, *sources, *results).")
 
-    def gradient(self, *arguments: Any, **never: Any) -> Any:
+    def gradient(self, *args: Any, **kwargs: Any) -> Any:
         """`gradient(dy, y, *sources)` takes tensors, and returns the gradient of the only source, or a list with one
         or None for each. It may call other kernels. With several results, `dy` and `y` are tuples."""
         raise ArgumentError("the kernel has no gradient. Define its method gradient, or detach its sources.")
 
+    def _typed(self, dtypes: Sequence[DataType]) -> Self:
+        return self._with(_source_types=tuple(dtypes))
+
     def _generalize(self, unknowns: Unknowns, shapes: Sequence[tuple[int, ...]]) -> tuple[Self, Sequence[Shape]]:
-        return (self, shapes) if self.fixed_shapes else super()._generalize(unknowns, shapes)
+        is_general = not self.fixed_shapes and self._rule_is_general(shapes)
+        return super()._generalize(unknowns, shapes) if is_general else (self, shapes)
+
+    def _rule_is_general(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        """Whether the shape rule says the same of symbols as of `shapes`. One that looks at the numbers does not."""
+        unknowns = Unknowns()
+        exact, general = (
+            self._all_seen(stand_ins(list(zip(each, self._source_types, strict=True))))
+            for each in (shapes, unknowns.alike(shapes))
+        )
+        try:
+            found = self._signatures(general)
+        except Exception as error:  # Whatever the rule raises, it has accepted the real shapes.
+            self._note(f"is compiled for each shape, as its shape rule needs numbers: {error}")
+            return False
+        evaluated = [(tuple(dims.evaluate(n, unknowns.sizes) for n in shape), dtype) for shape, dtype in found]
+        return evaluated == self._signatures(exact)
 
     def _describe(self, sources: Sequence[Signature]) -> Signature:
         """The shape rule is enough for this, so a call with new sizes does not run the code."""

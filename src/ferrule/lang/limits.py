@@ -26,5 +26,5 @@ class Limits:
         ends = limits(dtype)
         if not dtype.is_float:
             return cls(*ends, *ends)
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         return cls(*ends, -largest, largest)

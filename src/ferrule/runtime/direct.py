@@ -52,6 +52,7 @@ class DirectPlan:
         sources = range(len(function.inputs))
         self._stored = stored
         self._replicas: dict[int, WeakKeyDictionary[Storage, Replica]] = defaultdict(WeakKeyDictionary)
+        (self.result,) = (y.type for y in (*function.outputs, *function.updates.values()))
         self._slots = [
             *(Slot(Space.STATE if number in self._stored else Space.INPUT, number) for number in sources),
             Slot(Space.OUTPUT) if function.outputs else Slot(Space.STATE, len(sources)),

@@ -6,7 +6,7 @@ before it.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from ferrule.core import dims
 from ferrule.core.arguments import integer
@@ -129,7 +129,7 @@ class LoopedElemToLoc:
 def _offset_type(dtype: DataType, shape: Sequence[Any], strides: Sequence[Any]) -> DataType:
     if dtype is DataType.INT32:
         fixed = all(isinstance(x, int) for x in (*shape, *strides))
-        if not fixed or max(math.prod(shape), dims.dot(shape, list(map(abs, strides)))) > limits(dtype)[1]:
+        if not fixed or max(math.prod(shape), dims.bound(dims.dot(shape, list(map(abs, strides))))) > limits(dtype)[1]:
             raise DataTypeError("int32 may not hold every offset of this array. Use offset_type='int64'.")
     elif dtype is not DataType.INT64:
         raise DataTypeError(f"offset_type must be int32 or int64, but is {dtype}.")
@@ -155,8 +155,8 @@ def _unravel(e: Any, shape: Sequence[Any]) -> list[Any]:
     return list(dims.unravel(e, shape, divide))
 
 
-def _offset(index: Sequence[Any], strides: Sequence[Any]) -> Any:
-    return dims.dot(_several("position", index), _several("strides", strides, len(index)))
+def _offset(index: Sequence[Any], strides: Sequence[Any]) -> Index:
+    return cast(Index, dims.dot(_several("position", index), _several("strides", strides, len(index))))
 
 
 def _several(role: str, items: object, count: int | None = None) -> list[Any]:

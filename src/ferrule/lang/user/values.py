@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Complex, Integral, Real
 from typing import Any, Never, TypeAlias
 
 import numpy as np
@@ -202,11 +201,9 @@ def checked(operand: object) -> Operand:
         return operand
     if isinstance(operand, Symbolic) and current().is_size(operand):
         return Value(operand)
-    if isinstance(operand, np.generic):
-        operand = operand.item()
-    for kind, plain in ((bool, bool), (Integral, int), (Real, float), (Complex, complex)):
-        if isinstance(operand, kind):
-            return plain(operand)  # type: ignore[no-any-return]
+    number = operand.item() if isinstance(operand, np.generic) else operand
+    if isinstance(number, int | float | complex):
+        return number
     raise _not_a_value(operand)
 
 
