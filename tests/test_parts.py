@@ -129,7 +129,8 @@ def test_steps_in_parts_stay_on_the_device_and_compile_nothing(device, monkeypat
     for count in (8, 5):
         in_halves(training, samples(count))
         training.update()
-    assert (training.step_count, training.device_memory_size) == (2, size)
+    training.execute(samples())
+    assert (training.step_count, training.device_memory_size) == (3, size)
 
 
 def test_user_gradients_stand_in_for_a_loss(device):

@@ -18,7 +18,7 @@ class CompilationOption(Choice):
     DISABLE_LAYER_FUSION = auto()
     """Give each operation a kernel of its own."""
     LINK_GRAPHS = auto()
-    """Keep each run's results for graphs that are linked later. A training graph's `compile` covers a step in parts."""
+    """Keep each run's results for graphs that are linked later. A training graph's `compile` covers the parts too."""
     COMPUTE_ALL_GRADIENTS = auto()
     """In training, also compute the gradients of the inputs and of the outputs."""
 

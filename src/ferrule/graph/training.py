@@ -452,12 +452,11 @@ class TrainingGraph(Runner):
         return self._routine(drafts.step if self.optimizer else drafts.accumulation)
 
     def _compiled(self) -> Iterator[Routine]:
-        if self._loss is not None and CompilationOption.LINK_GRAPHS not in self._options:
-            yield self._main()
-            return
-        yield (routine := self._routine(drafts.halves, self._likely_seeds()))
-        if self.optimizer:
-            yield self._routine(drafts.update, tuple(routine.reached.values()))
+        yield self._main()
+        if self._loss is None or CompilationOption.LINK_GRAPHS in self._options:
+            yield (halves := self._routine(drafts.halves, self._likely_seeds()))
+            if self.optimizer:
+                yield self._routine(drafts.update, tuple(halves.reached.values()))
 
     def _main_result(self) -> str:
         return super()._main_result() if self._loss is None else "loss"
