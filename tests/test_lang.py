@@ -460,6 +460,7 @@ MISTAKES = [
     (assigning(0.0, lambda k, x: x[k.lane]), ValueError, "per_lane=True"),
     (masking_a_uniform_variable, ValueError, "per_lane=True"),
     (lambda k, x, y: (k.task(1), k.task(2)), ValueError, "just once"),
+    (lambda k, x, y: (operator.setitem(y, 0, 1), k.task(x.size)), ValueError, "before any write"),
     (lambda k, x, y: k.task(x[0].astype("int64")), ValueError, "known before the kernel starts"),
     (storing(lambda k, x: k.task(2**31)), ValueError, "2,147,483,647 tasks"),
     (entering(lambda k, x: k.loop(k.lane)), ValueError, "differs from lane to lane"),

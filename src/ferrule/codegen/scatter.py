@@ -6,6 +6,7 @@ Lanes run along the columns, and never meet in one element.
 """
 
 from collections.abc import Callable, Sequence
+from operator import or_
 
 from ferrule.codegen.frame import Frame
 from ferrule.core import dims
@@ -15,6 +16,7 @@ from ferrule.ir.indexing import ScatterRows
 from ferrule.lang.convert import from_memory, to_memory
 from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Value
+from ferrule.lang.math import across_lanes
 
 Run = Sequence[tuple[Dim, Guards]]
 INDICES, UPDATES, BACKGROUND = range(3)
@@ -98,10 +100,7 @@ class _Schedule:
             first, left = start + block * lanes, count - block * lanes
             row = self._row(plane, first + indexer.lane.dim, 0, (left - 1 - indexer.lane.dim,))
             hits = self._owns(row).cast(DataType.INT32).splat() << self.k.lane(DataType.INT32)
-            distance = lanes
-            while distance := distance // 2:
-                hits |= hits.exchange(distance)
-            hits = hits.first()
+            hits = across_lanes(or_, hits).first()
             with self.k.when(hits.differs(0)), indexer.loop(dims.minimum(lanes, left)) as step:
                 hit = (hits >> indexer.value(step, DataType.INT32)) & 1
                 with self.k.when(hit.differs(0)):

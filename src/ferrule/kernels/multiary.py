@@ -154,7 +154,7 @@ class MultiaryKernel(MultiaryBase):
 
         It sees the sizes of a call, the named axes of a graph, or what `_generalize` gave.
         """
-        raise DataTypeError(f"{type(self).__name__} is a base of kernels, and computes nothing itself.")
+        raise DataTypeError("a base of kernels computes nothing itself. Derive your own from fr.kernels.UserKernel.")
 
     def _typed(self, dtypes: Sequence[DataType]) -> Self:
         """The kernel with whatever it infers from its sources' types made explicit, for `_generalize`."""

@@ -6,39 +6,39 @@ from ferrule.core.dtypes import DataType
 from ferrule.lang.user.values import Operand, Value, as_value, checked, common_type, from_parts, operate, step
 
 
-def _unary(name: str, meaning: str, function: str | None = None) -> Callable[[Operand], Value]:
+def _unary(name: str, function: str | None = None) -> Callable[[Operand], Value]:
     def apply(x: Operand) -> Value:
         return operate(function or name, x)
 
     apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"{meaning}."
+    apply.__doc__ = f"What `fr.{name}` gives for each element of a tensor, for each lane of a value."
     return apply
 
 
-exp = _unary("exp", "e^x")
-exp2 = _unary("exp2", "2^x")
-expm1 = _unary("expm1", "e^x - 1, accurate near 0")
-log = _unary("log", "The natural logarithm")
-log2 = _unary("log2", "The logarithm to base 2")
-log1p = _unary("log1p", "ln(1 + x), accurate near 0")
-sqrt = _unary("sqrt", "The square root")
-erf = _unary("erf", "The error function")
-sin = _unary("sin", "The sine")
-cos = _unary("cos", "The cosine")
-tan = _unary("tan", "The tangent")
-arcsin = _unary("arcsin", "The inverse sine")
-arccos = _unary("arccos", "The inverse cosine")
-arctan = _unary("arctan", "The inverse tangent")
-sinh = _unary("sinh", "The hyperbolic sine")
-cosh = _unary("cosh", "The hyperbolic cosine")
-tanh = _unary("tanh", "The hyperbolic tangent")
-arcsinh = _unary("arcsinh", "The inverse hyperbolic sine")
-arccosh = _unary("arccosh", "The inverse hyperbolic cosine")
-arctanh = _unary("arctanh", "The inverse hyperbolic tangent")
-floor = _unary("floor", "The nearest whole number that is not above x")
-ceil = _unary("ceil", "The nearest whole number that is not below x")
-round = _unary("round", "The nearest whole number, and the even one at a tie", "rint")
-sign = _unary("sign", "-1, 0 or 1, and 0 for NaN")
+exp = _unary("exp")
+exp2 = _unary("exp2")
+expm1 = _unary("expm1")
+log = _unary("log")
+log2 = _unary("log2")
+log1p = _unary("log1p")
+sqrt = _unary("sqrt")
+erf = _unary("erf")
+sin = _unary("sin")
+cos = _unary("cos")
+tan = _unary("tan")
+arcsin = _unary("arcsin")
+arccos = _unary("arccos")
+arctan = _unary("arctan")
+sinh = _unary("sinh")
+cosh = _unary("cosh")
+tanh = _unary("tanh")
+arcsinh = _unary("arcsinh")
+arccosh = _unary("arccosh")
+arctanh = _unary("arctanh")
+floor = _unary("floor")
+ceil = _unary("ceil")
+round = _unary("round", "rint")
+sign = _unary("sign")
 
 
 def maximum(x: Operand, y: Operand) -> Value:

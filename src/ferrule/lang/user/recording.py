@@ -50,6 +50,7 @@ class Recording:
     def __init__(self, typing: Typing, axes: frozenset[Symbol]) -> None:
         self.typing, self.axes = typing, axes
         self.scopes = [Scope()]
+        self.written: set[int] = set()
         self.registers: dict[Symbol, Register] = {}
         self.reaches: dict[Dim, None] = {}
         self._numbers = count()

@@ -54,8 +54,10 @@ class Tracer:
         """Say how many tasks there are, and learn which this one is: `row = k.task(rows)`, or in a grid,
         `row, block = k.task(rows, blocks)`. A kernel that does not say has one task."""
         recording = current(self._recording)
-        if self._tasks is not None or len(recording.scopes) > 1 or not counts:
-            raise ArgumentError("k.task must be called just once, outside any block, with a count for each axis.")
+        if self._tasks is not None or len(recording.scopes) > 1 or recording.written or not counts:
+            raise ArgumentError(
+                "k.task must be called just once, before any write and outside any block, with a count for each axis."
+            )
         self._tasks = tuple(dims.maximum(as_size("a number of tasks", count), 0) for count in counts)
         places = []
         for axis, count in enumerate(self._tasks):

@@ -89,6 +89,7 @@ class View(Misused):
         covers = not any(scope.conditional for scope in scopes) and _covers(positions, self._shape, counters)
         operands = [*map(register_of, (stored, *positions)), *([mask] if mask else [])]
         access = Access(self._number, self._shape, covers)
+        self._recording.written.add(self._number)
         self._recording.add("store", operands, self._dtype, spread or mask is not None, access)
 
     def _positions(self, index: Sequence[Any]) -> list[Value]:
