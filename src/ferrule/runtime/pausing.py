@@ -47,9 +47,12 @@ class PausingExecutable(Executable):
             if plan.visits != self._guard.visits:
                 plan.gather()
             self._clock.ticks += 1
-            if timings is None and not self.site.settings.debug:
+            if timings is not None or self.site.settings.debug:
+                return self._time(rest, plan.program.rest, paused.sized.sizes, inputs, timings)[0]
+            if inputs or plan.program.rest.output_bytes:
                 return rest.run(inputs)[0]
-            return self._time(rest, plan.program.rest, paused.sized.sizes, inputs, timings)[0]
+            rest.start()  # The caller can set up the update while a GPU works.
+            return []
 
     def _switch_to(self, shapes: Shapes) -> Sized:
         sized = super()._switch_to(shapes)

@@ -41,7 +41,7 @@ class Refresher:
 
         def refresh() -> None:
             if call:
-                call.run(())
+                call.start()
             for storage, replica in distant:
                 storage.upload(replica)
 

@@ -94,6 +94,9 @@ class Call(Protocol):
 
     def prepare(self) -> None: ...
 
+    def start(self) -> None:
+        """Run a step that has no inputs, outputs or checks. It need not wait, but all later work comes after it."""
+
     def warm_up(self) -> None:
         """Do now what the first run would have to do first, which may overwrite the arena."""
 

@@ -158,6 +158,9 @@ class ProgramCall:
             for number, (shape, dtype) in enumerate(outputs)
         ]
 
+    def start(self) -> None:
+        self._step.run()
+
     def warm_up(self) -> None:
         """The scripts are ready from the start."""
 

@@ -190,6 +190,10 @@ class ProgramCall:
         with self._context:
             return self._around((self._step or self._capture()).launch, inputs)
 
+    def start(self) -> None:
+        with self._context:
+            (self._step or self._capture()).launch()
+
     def warm_up(self) -> None:
         if self._step is None:
             with self._context:
