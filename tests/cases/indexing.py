@@ -30,6 +30,10 @@ def scatter_sum(name, axis, *inputs):
     )
 
 
+def scatter_reduce(ours, theirs, *inputs):
+    return Case(f"scatter-{ours}", Scatter(0, ours), lambda x, at, y: y.scatter_reduce(0, at, x, theirs), inputs)
+
+
 def scatter(name, axis, *inputs):
     def one_by_one(x, indices, y):
         for at, values in zip(indices.split(1, axis), x[_corner(indices)].split(1, axis), strict=True):
@@ -105,6 +109,10 @@ CASES = [
     scatter_sum("few", 0, normal(3, 9), integers(3, 9, high=2), normal(2, 9)),
     scatter_sum("long", 0, normal(99), integers(99, high=30_001), normal(30_001)),
     scatter_sum("integers", 0, integers(19, high=99), integers(19, high=5), integers(5, high=99)),
+    scatter_reduce("product", "prod", normal(9, 5), integers(9, 5, high=4), normal(4, 5)),
+    scatter_reduce(
+        "min", "amin", integers(3, 9, high=3, dtype="float32"), integers(3, 9, high=2), normal(2, 9, mean=2)
+    ),
     scatter("last", 1, normal(BATCH, 19), integers(BATCH, 19, high=11), normal(BATCH, 11)),
     scatter("first", 0, normal(9, 35), integers(9, 35, high=4), normal(4, 35)),
     scatter("few", 0, normal(3, 9), integers(3, 9, high=2), normal(2, 9)),

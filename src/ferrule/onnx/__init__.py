@@ -1,13 +1,10 @@
 """ONNX files: run and fine-tune the model in one, or export a graph. This needs the `onnx` package."""
 
-from importlib.util import find_spec
+from ferrule.core.extras import require_extra
 
-from ferrule.core.errors import MissingPackageError
+require_extra("onnx")
 
-if find_spec("onnx") is None:
-    raise MissingPackageError("ferrule.onnx needs the onnx package. Install it with: pip install 'ferrule[onnx]'")
-
-from ferrule.onnx.exporting.saving import save
-from ferrule.onnx.loading import load
+from ferrule.onnx.exporting.saving import save  # noqa: E402
+from ferrule.onnx.loading import load  # noqa: E402
 
 __all__ = ["load", "save"]

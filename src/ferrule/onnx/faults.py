@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ferrule.core.errors import FerruleError, FileFormatError
+from ferrule.core.errors import FerruleError, FileFormatError, OutOfMemoryError
 
 
 @contextmanager
@@ -16,5 +16,7 @@ def validating(subject: str) -> Iterator[None]:
         yield
     except FerruleError:
         raise
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError) as error:
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host has no room for {subject}.") from error
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError, OSError) as error:
         raise FileFormatError(f"{subject} is not valid ({type(error).__name__}: {error}).") from error

@@ -107,7 +107,7 @@ class Folder:
             raise Undecided
         operands = [Input(number, source._type)() for number, source in enumerate(node.sources)]
         arrays: dict[Value, Any] = {x: self._values[source] for x, source in zip(operands, node.sources, strict=True)}
-        results = lower_node(node, _BeforeAnyRun(), operands)  # type: ignore[arg-type]
+        results = lower_node(node, _BeforeAnyRun(), operands)
         for value in ancestry(results, arrays):
             arrays[value] = _compute(value, [arrays[operand] for operand in value.operands])
         return [np.asarray(arrays[result]) for result in results]

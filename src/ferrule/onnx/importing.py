@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Generator, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Generator, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import chain, count, zip_longest
 from pathlib import Path
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import FerruleError, FileFormatError, UnsupportedError, blaming
 from ferrule.graph.graph import Graph
 from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
+from ferrule.onnx.bodies import Attributes, bound, standard_body
 from ferrule.onnx.element_types import CODES, NARROW
 from ferrule.onnx.faults import validating
 from ferrule.onnx.folding import Folder
@@ -31,11 +32,11 @@ Sources = list[Tensor | None]
 @dataclass(frozen=True)
 class Scope:
     """What the nodes of one graph or function see. `path` starts their names, and `needed` are the values that
-    something reads."""
+    something reads. A function's input that is left out is None."""
 
-    values: MutableMapping[str, Tensor]
+    values: MutableMapping[str, Tensor | None]
     opsets: Mapping[str, int]
-    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=dict)
     path: str = ""
     needed: frozenset[str] = frozenset()
 
@@ -54,7 +55,7 @@ class Importer:
         self._folded: dict[Hashable, Sequence[Tensor | None]] = {}
         self._expanding: set[int] = set()
 
-    def run(self, nodes: Sequence[NodeProto], values: dict[str, Tensor]) -> None:
+    def run(self, nodes: Sequence[NodeProto], values: dict[str, Any]) -> None:
         """Add to `values` all that `nodes` compute from them."""
         scope = Scope(values, opsets_of(self.model.opset_import))
         # A body is handed back to this loop rather than called, so that nesting meets no recursion limit.
@@ -98,7 +99,7 @@ class Importer:
         check_supported(graph.node, outer.opsets, self.functions)
         if len(sources) != len(graph.input):
             raise FileFormatError(f"the graph {graph.name!r} has {len(graph.input)} inputs, but gets {len(sources)}.")
-        own = {value.name: source for value, source in zip(graph.input, sources, strict=True)}
+        own: dict[str, Tensor | None] = {value.name: source for value, source in zip(graph.input, sources, strict=True)}
         for tensor in graph.initializer:
             with blaming(f"initializer {tensor.name!r}"):
                 own[tensor.name] = self.typed(self.folder.constant(read_array(tensor, self.path)), tensor.data_type)
@@ -116,7 +117,7 @@ class Importer:
                 if isinstance(results, Generator):
                     results = yield from self._within(name, results)
                 for position, output in enumerate(node.output):
-                    if position < len(results) and results[position] is not None:
+                    if output and position < len(results) and results[position] is not None:
                         values[output] = results[position]
                     elif output and output in scope.needed:
                         raise UnsupportedError(f"its output number {position}, {output!r}, is not supported.")
@@ -139,7 +140,7 @@ class Importer:
 
     def _node(self, node: NodeProto, name: str, scope: Scope) -> Sequence[Any] | Steps:
         sources = [self._source(source, scope) for source in node.input]
-        attributes = _bound(node.attribute, scope.attributes)
+        attributes = bound(node.attribute, scope.attributes)
         opset = scope.opsets.get(domain_of(node), 0)
         meaning = find(node, opset, self.functions)
         if isinstance(meaning, Operator):
@@ -148,23 +149,19 @@ class Importer:
             if results is not STANDARD_BODY:
                 return results
             meaning = schema_of(domain_of(node), node.op_type, opset)
-        if isinstance(meaning, FunctionProto):
-            defaults = {attribute.name: attribute for attribute in meaning.attribute_proto}
-            return self._expand(meaning, name, sources, defaults | attributes, scope)
-        with validating("it"):
-            body = self._standard_body(meaning, opset, node, sources, attributes)
-        check_supported(body.node, {**scope.opsets, **opsets_of(body.opset_import)}, self.functions)
-        defaults = {key: given.default_value for key, given in meaning.attributes.items() if given.default_value.type}
-        return self._expand(body, name, sources, defaults | attributes, scope)
+        if not isinstance(meaning, FunctionProto):
+            with validating("it"):
+                types = [None if x is None else self._described(x) for x in sources]
+                meaning = standard_body(meaning, opset, node, types, attributes)
+            check_supported(meaning.node, {**scope.opsets, **opsets_of(meaning.opset_import)}, self.functions)
+        return self._expand(meaning, name, sources, attributes, scope)
 
     def _source(self, name: str, scope: Scope) -> Tensor | None:
-        if name and name not in scope.values and not scope.path:
+        if name and name not in scope.values:
             raise FileFormatError(f"it reads {name!r}, which no input, initializer or node gives.")
-        return scope.values.get(name) if name else None  # Within a function, an input may have been left out.
+        return scope.values[name] if name else None
 
-    def _apply(
-        self, operator: Operator, call: Call, sources: Sources, attributes: Mapping[str, AttributeProto]
-    ) -> Sequence[Any] | Steps:
+    def _apply(self, operator: Operator, call: Call, sources: Sources, attributes: Attributes) -> Sequence[Any] | Steps:
         """Results that depend only on constants are worked out, once for all the layers that repeat them."""
         constant = (
             operator.repeatable and bool(sources) and all(x is None or x in self.folder.constants for x in sources)
@@ -187,58 +184,21 @@ class Importer:
                 self._folded[key] = results
         return results
 
-    def _expand(
-        self, body: FunctionProto, name: str, sources: Sources, attributes: Mapping[str, AttributeProto], outer: Scope
-    ) -> Steps:
+    def _expand(self, body: FunctionProto, name: str, sources: Sources, attributes: Attributes, outer: Scope) -> Steps:
         if id(body) in self._expanding:
             raise FileFormatError(f"the function {body.name!r} calls itself, which is a cycle.")
         if len(sources) > len(body.input):
             raise FileFormatError(f"it has {len(sources)} inputs, but its function takes {len(body.input)}.")
-        values = {formal: x for formal, x in zip(body.input, sources, strict=False) if x is not None}
+        values = dict(zip_longest(body.input, sources))
+        attributes = {**{default.name: default for default in body.attribute_proto}, **attributes}
         scope = Scope(values, {**outer.opsets, **opsets_of(body.opset_import)}, attributes, outer.path or f"{name}/")
         self._expanding.add(id(body))
-        results = yield self._nodes(body.node, scope, list(body.output))
+        results: Sequence[Any] = yield self._nodes(body.node, scope, list(body.output))
         self._expanding.remove(id(body))
         return results
 
-    def _standard_body(
-        self, schema: Any, opset: int, node: NodeProto, sources: Sources, attributes: Mapping[str, AttributeProto]
-    ) -> FunctionProto:
-        """The body that the standard gives an operator, which may depend on its attributes and its inputs' types."""
-        if unknown := set(attributes) - set(schema.attributes):
-            raise UnsupportedError(f"the attribute {min(unknown)!r} is not supported.")
-        dependent = schema.has_context_dependent_function
-        versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
-        version = max((version for version in versions if version <= opset), default=min(versions))
-        if not dependent:
-            return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-        bound = NodeProto(op_type=node.op_type, output=node.output)
-        bound.input.extend("" if x is None else name for name, x in zip(node.input, sources, strict=True))
-        for name, attribute in attributes.items():
-            bound.attribute.append(attribute)
-            bound.attribute[-1].name = name
-        types = [
-            b"" if x is None else helper.make_tensor_type_proto(self.code(x), _described(x)).SerializeToString()
-            for x in sources
-        ]
-        data = schema.get_context_dependent_function_with_opset_version(version, bound.SerializeToString(), types)
-        body = FunctionProto.FromString(data)
-        if not body.node:
-            raise UnsupportedError("the standard gives it no body for these inputs and attributes.")
-        return body
-
-
-def _described(x: Tensor) -> list[int | None]:
-    return [length if isinstance(length, int) else None for length in x.shape]
-
-
-def _bound(attributes: Iterable[AttributeProto], outer: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
-    """Within a function, an attribute may stand for one of the calling node's, and is absent if that is."""
-    return {
-        attribute.name: outer[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
-        for attribute in attributes
-        if not attribute.ref_attr_name or attribute.ref_attr_name in outer
-    }
+    def _described(self, x: Tensor) -> TypeProto:
+        return helper.make_tensor_type_proto(self.code(x), [n if isinstance(n, int) else None for n in x.shape])
 
 
 def _value(attribute: AttributeProto) -> Any:

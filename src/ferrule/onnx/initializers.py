@@ -11,6 +11,7 @@ from ferrule.graph.parameters import Weight, globs_of
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.importing import Importer
 from ferrule.onnx.reading import read_array
+from ferrule.onnx.structure import as_text
 from ferrule.onnx.weights import Weights
 from ferrule.runtime.storage import Storage
 
@@ -32,23 +33,19 @@ class Initializers:
         self.other_nodes: list[NodeProto] = []
         interface = {value.name for value in (*graph.input, *graph.output)}
         for node in graph.node:
-            merged = node.op_type == "Identity" and not node.domain and len(node.input) == len(node.output) == 1
-            if (
-                merged
-                and node.input[0] in self._stored
-                and node.output[0] not in interface
-                and node.output[0] not in self._originals
-            ):
-                self._originals[node.output[0]] = node.input[0]
+            copies = node.op_type == "Identity" and not node.domain and len(node.input) == len(node.output) == 1
+            name = node.output[0] if copies and node.input[0] in self._originals else None
+            if name and name not in interface and name not in self._originals:
+                self._originals[name] = self._originals[node.input[0]]
             else:
                 self.other_nodes.append(node)
 
     @property
-    def names(self) -> Iterable[str]:
+    def names(self) -> Container[str]:
         return self._stored
 
     def declare(self, without: Container[str]) -> dict[str, Tensor]:
-        importer, weights = self._importer, Weights(self._importer.model)
+        importer, weights = self._importer, Weights(self._importer.model, self.other_nodes)
         arrays: dict[str, HostArray] = {}
         tensors: dict[str, Tensor] = {}
         for name, original in self._originals.items():
@@ -62,7 +59,7 @@ class Initializers:
             array = arrays[original]
             dtype = DataType(array.dtype)
             if dtype.is_float or (dtype.is_integer and dtype.itemsize == 1 and array.size > 1):
-                weight = Weight(name, Storage(array.shape, dtype, array.view, importer.graph._guard))
+                weight = Weight(as_text(name), Storage(array.shape, dtype, array.view, importer.graph._guard))
                 weight.frozen = not weights.starts_trainable(name, described)
                 weight.aliases = weights.aliases(name)
                 tensor: Tensor = importer.graph._adopt_weight(weight)

@@ -1,11 +1,13 @@
 """A model's file, and the arrays in it or beside it."""
 
 import math
+import mmap
 import os
 from pathlib import Path
+from typing import cast
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from ferrule.core.dtypes import HostArray
@@ -13,12 +15,16 @@ from ferrule.core.errors import ArgumentError, FileFormatError, MissingFileError
 from ferrule.core.files import accessing
 from ferrule.onnx.element_types import NARROW, data_type
 from ferrule.onnx.faults import validating
+from ferrule.onnx.skimming import LARGE, WITHIN, skim
 
 
 def read_model(path: object) -> ModelProto:
-    with accessing(path) as source:
+    with accessing(path) as source, source.open("rb") as file:
         try:
-            return ModelProto.FromString(source.read_bytes())
+            if source.stat().st_size < LARGE:
+                return cast(ModelProto, ModelProto.FromString(file.read()))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return skim(data)
         except DecodeError as error:
             raise FileFormatError("the file is cut short or damaged, or is not an uncompressed ONNX file.") from error
 
@@ -45,20 +51,26 @@ def read_array(tensor: TensorProto | SparseTensorProto, model: Path | None) -> H
 
 def _external_data(tensor: TensorProto, model: Path | None, size: int) -> HostArray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = entries["location"], int(entries.get("offset", 0))
-    if model is None:
-        raise ArgumentError(f"its data is in the file {location!r}, which needs the model's folder. Pass a path.")
-    path = (model.parent / location.replace("\\", "/")).resolve()
-    # A download cache keeps both the model and its data as links into one other folder.
-    if os.path.isabs(location) or not any(map(path.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
-        raise FileFormatError(f"its data is said to be in {location!r}, which lies outside the model's folder.")
-    if not path.is_file():
-        raise MissingFileError(f"its data is in the file {location!r}, which is not beside the model.")
-    if offset < 0 or int(entries.get("length", size)) != size:
-        raise FileFormatError(f"its shape needs {size} bytes, which does not fit its place {entries}.")
-    if offset + size > path.stat().st_size:
+    path = model if model and WITHIN in entries else _beside(model, entries["location"])
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    if offset < 0 or length != size:
+        raise FileFormatError(f"its shape needs {size} bytes, but its data is {length} bytes from byte {offset} on.")
+    if offset + size > (whole := path.stat().st_size):
         raise FileFormatError(
-            f"its data ends at byte {offset + size} of {location!r}, but that file has only {path.stat().st_size}."
+            f"its data ends at byte {offset + size} of {path.name!r}, but that file has only {whole}."
         )
     with accessing(path):
         return np.fromfile(path, np.uint8, size, offset=offset)
+
+
+def _beside(model: Path | None, location: str) -> Path:
+    if model is None:
+        raise ArgumentError(f"its data is in the file {location!r}, which needs the model's folder. Pass a path.")
+    path = model.parent / location.replace("\\", "/")
+    # A download cache keeps both the model and its data as links into one other folder.
+    folders = model.parent.resolve(), model.resolve().parent
+    if os.path.isabs(location) or not any(map(path.resolve().is_relative_to, folders)):
+        raise FileFormatError(f"its data is said to be in {location!r}, which lies outside the model's folder.")
+    if not path.is_file():
+        raise MissingFileError(f"its data is in the file {location!r}, which is not beside the model.")
+    return path

@@ -120,7 +120,9 @@ def convert(x: Any, dtype: DataType) -> Any:
         raise Undecided
     if dtype.is_float:
         return x if isinstance(x, Ratio) else Ratio(x, 1)
-    return INTEGERS["sign"](x.above) * (_absolute(x.above) // x.below) if isinstance(x, Ratio) else x
+    if isinstance(x, Ratio):  # Toward zero.
+        return dims.maximum(x.above, 0) // x.below - dims.maximum(-x.above, 0) // x.below
+    return x
 
 
 def settled(x: Any) -> Any:

@@ -8,9 +8,14 @@ from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto
 from ferrule.core.errors import FileFormatError, listing
 
 
+def as_text(name: str | bytes) -> str:
+    """A name that is not UTF-8 comes as bytes. Those that are not text become escapes."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
 def label(node: NodeProto) -> str:
     """What messages and profiles call `node`, which need not have a name."""
-    return str(node.name or next(filter(None, node.output), node.op_type))
+    return as_text(node.name or next(filter(None, node.output), node.op_type))
 
 
 def domain_of(holder: NodeProto | OperatorSetIdProto) -> str:

@@ -62,7 +62,7 @@ def check_supported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], funct
         meaning = find(node, versions.get(domain, 0), functions)
         if meaning is None:
             opset = f"opset {versions[domain]}" if domain in versions else "no opset"
-            missing[f"{domain}{'.' * bool(domain)}{node.op_type} ({opset})"].append(label(node))
+            missing[f"{_full_name(domain, node.op_type)} ({opset})"].append(label(node))
             certain |= taken
         elif isinstance(meaning, FunctionProto) and (call := (id(meaning), taken)) not in seen:
             seen.add(call)
@@ -73,3 +73,20 @@ def check_supported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], funct
     if certain:
         found = "; ".join(f"{operator} at {listing(names)}" for operator, names in missing.items())
         raise UnsupportedError(f"these operators are not supported: {found}.")
+
+
+def operator_table() -> str:
+    """What can be imported, by family, as the Markdown table in docs/onnx.md."""
+    families: dict[str, set[str]] = defaultdict(set)
+    for (domain, name), (newest, *_) in sorted(OPERATORS.items(), key=lambda item: item[1][0].function.__module__):
+        family = newest.function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        families[family].add(_full_name(domain, name))
+    for schema in defs.get_all_schemas():
+        if has_body(schema) and (schema.domain, schema.name) not in OPERATORS and "Sequence" not in schema.name:
+            families["From the standard's body"].add(_full_name(schema.domain, schema.name))
+    rows = (f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |" for family, names in families.items())
+    return "\n".join(["| Family | Operators |", "|---|---|", *rows])
+
+
+def _full_name(domain: str, name: str) -> str:
+    return f"{domain}.{name}" if domain else name

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from onnx import ModelProto, NodeProto, TensorProto
 
-from ferrule.onnx.structure import nested
+from ferrule.onnx.structure import as_text, nested
 
 TRAINABLE = "ferrule.trainable"
 """In an initializer's metadata, "true" or "false" under this key decides whether it starts trainable."""
@@ -29,9 +29,9 @@ SLOTS: Mapping[str, Mapping[int, str]] = {
 
 
 class Weights:
-    """The float initializers of a model that look like weights."""
+    """The float initializers of a model that look like weights, by how its `nodes` use them."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, nodes: Collection[NodeProto]) -> None:
         graph = model.graph
         self._kinds = {
             value.name: entry.value
@@ -42,20 +42,20 @@ class Weights:
         self._functions = {(function.domain, function.name): function for function in model.functions}
         self._readers: dict[str | None, dict[str, list[tuple[NodeProto, int]]]] = {}
         self._products: dict[str | None, set[str]] = {}
-        self._index(None, graph.node)
+        self._index(None, nodes)
 
     def starts_trainable(self, name: str, tensor: TensorProto) -> bool:
         """Whether `tensor`, under this one of its names, is a weight."""
         for entry in tensor.metadata_props:
             if entry.key == TRAINABLE:
-                return entry.value == "true"
-        if name.rpartition(".")[2] in ("weight", "bias") or self._kinds.get(name) == "PARAMETER":
+                return bool(entry.value == "true")
+        if as_text(name).rpartition(".")[2] in ("weight", "bias") or self._kinds.get(name) == "PARAMETER":
             return True
         return name not in self._kinds and math.prod(tensor.dims) > 1 and any(self._slots(name))
 
     def aliases(self, name: str) -> tuple[str, ...]:
         """The names of the nodes that have the initializer `name` as a weight, and what PyTorch would call it."""
-        found = [alias for node, role in self._slots(name) for alias in (node.name, _in_module(node, role))]
+        found = [alias for node, role in self._slots(name) for alias in (as_text(node.name), _in_module(node, role))]
         return tuple(alias for alias in dict.fromkeys(found) if alias and alias != name)
 
     def _index(self, body: str | None, nodes: Collection[NodeProto]) -> None:
@@ -73,7 +73,7 @@ class Weights:
         seen = set(pending)
         for body, value in pending:
             for node, position in self._readers[body].get(value, ()):
-                further = []
+                further: list[tuple[str | None, str]] = []
                 if function := self._functions.get((node.domain, node.op_type)):
                     key = f"{node.domain}.{node.op_type}"
                     if key not in self._readers:
@@ -95,10 +95,10 @@ def _in_module(node: NodeProto, role: str) -> str:
         if entry.key == SCOPES:
             with suppress(ValueError, SyntaxError, TypeError, LookupError):
                 return f"{ast.literal_eval(entry.value)[-2]}.{role}".lstrip(".")
-    if not node.name.startswith("/"):
+    if not (name := as_text(node.name)).startswith("/"):
         return ""
     path: list[str] = []
-    for scope in node.name.split("/")[1:-1]:
+    for scope in name.split("/")[1:-1]:
         # The member of a Sequential repeats its container's name: "/layer1/layer1.0/conv1/Conv".
         if path and scope.startswith(f"{path[-1]}."):
             path.pop()

@@ -14,7 +14,7 @@ from ferrule.graph import functions
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.convolution import convolve
 from ferrule.onnx.operators.quantization import spread, to_codes
-from ferrule.onnx.operators.registry import Call, operator
+from ferrule.onnx.operators.registry import Call, fixed, operator
 from ferrule.onnx.operators.shaping import along, cut
 
 EXACT = 2**24
@@ -69,7 +69,10 @@ def _convolve(
 ) -> Tensor:
     """A library may transform its operands, so results are rounded to the integers that they stand for."""
     (image, image_bound), (filters, filter_bound) = _centred(call, x, x_zero, 1), _centred(call, weight, weight_zero, 0)
-    parts = _parts(weight.shape[1], EXACT // (image_bound * filter_bound * int(dims.product(weight.shape[2:]))))
+    parts = _parts(
+        weight.shape[1],
+        EXACT // (image_bound * filter_bound * fixed(dims.product(weight.shape[2:]), "the kernel's size")),
+    )
     if parts is not None and len(parts) == 1:
         pairs = [(image, filters)]
     elif parts is not None and x.shape[1] == weight.shape[1]:

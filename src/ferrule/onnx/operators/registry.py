@@ -60,11 +60,11 @@ class Call:
         """The integers in `x`, which must be known at import but may depend on named axes."""
         if x.dtype.is_float:
             raise FileFormatError(f"{what} must be integers, but are {x.dtype}.")
-        return self._known(x, what, symbolic=True).ravel().tolist()  # type: ignore[no-any-return]
+        return self._known(x, what, symbolic=True).ravel().tolist()
 
     def numbers(self, x: Tensor, what: str) -> list[Any]:
         """The elements of `x`, which must be known at import."""
-        return self.array(x, what).ravel().tolist()  # type: ignore[no-any-return]
+        return self.array(x, what).ravel().tolist()
 
     def number(self, x: Tensor, what: str) -> Any:
         return only(self.numbers(x, what), what)
@@ -127,7 +127,7 @@ class Operator:
             if name not in attributes and (position >= len(sources) or sources[position] is None):
                 raise FileFormatError(f"its input number {position}, {name}, is missing.")
         results = self.function(call, *sources, **attributes)
-        return [results] if isinstance(results, Tensor) else results  # type: ignore[no-any-return]
+        return [results] if isinstance(results, Tensor) else results
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}

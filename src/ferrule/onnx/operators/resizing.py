@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from itertools import product
@@ -22,7 +22,8 @@ from ferrule.onnx.operators.activation import widened
 from ferrule.onnx.operators.registry import Call, Ints, as_type, fixed, one_of, operator
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis:
     """An axis that goes from `extent` elements to `count`, by the scale `up` / `down`, within a region."""
 
     extent: Dim
@@ -190,7 +191,7 @@ def _resize(
         raise ShapeError(f"it needs a scale or a size for each of the axes {positions} of {x.shape}.")
     if resampler.coordinate_transformation_mode == "tf_crop_and_resize" and region is not None and region.size != 0:
         ends = call.numbers(region, "the region")
-        resized = [a._replace(start=ends[n], end=ends[n + len(resized)]) for n, a in enumerate(resized)]
+        resized = [replace(a, start=ends[n], end=ends[n + len(resized)]) for n, a in enumerate(resized)]
     return resampler(x, dict(zip(positions, resized, strict=True)))
 
 

@@ -23,15 +23,17 @@ def _top(call: Call, x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int
     if dims.at_most(count, -1) or dims.at_most(x.shape[axis] + 1, count):
         raise ShapeError(f"k is {count}, but axis {axis} of shape {x.shape} has {x.shape[axis]} elements.")
     rows = moveaxis(x.detach(), axis, -1)
-    few = isinstance(count, int) and 0 < count <= MOST_PICKED
-    order = (_picked if few else _ranked)(rows, count, bool(largest))
+    if isinstance(count, int) and 0 < count <= MOST_PICKED:
+        order = _picked(rows, count, bool(largest))
+    else:
+        order = _ranked(rows, count, bool(largest))
     # Nothing but this stops a run in which a named axis is shorter than k.
     shape = (*rows.shape[:-1], dims.minimum(count, x.shape[axis]))
     indices = moveaxis(apply("assume_shape", apply("assume_shape", order, shape=shape), shape=order.shape), -1, axis)
     return [take_along_axis(x, indices, axis), indices]
 
 
-def _picked(x: Tensor, count: Dim, largest: bool) -> Tensor:
+def _picked(x: Tensor, count: int, largest: bool) -> Tensor:
     places, free, picks = x.graph.arange(x.shape[-1]), ones_like(x, "bool"), []
     for _ in range(count):
         if largest:

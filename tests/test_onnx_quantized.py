@@ -1,0 +1,95 @@
+"""Quantized ONNX files: weights stay packed, and products of integers are exact."""
+
+import numpy as np
+import pytest
+from harness import assert_close
+from onnx_text import codes, compare, model, normal, run
+
+import ferrule as fr
+
+ROWS = ({"n": 1}, {"n": 9})
+
+
+@pytest.mark.parametrize(("bits", "points"), [(4, None), (4, "packed"), (4, "floats"), (8, "packed"), (2, None)])
+def test_matmul_n_bits_stays_packed(bits, points, device):
+    weights = {"w": codes(24, 3, 4 * bits), "s": normal(24 * 3) / 9, "b": normal(24)}
+    weights |= {None: {}, "packed": {"z": codes(24 * -(-3 * bits // 8))}, "floats": {"z": normal(24 * 3) + 8}}[points]
+    node = f"com.microsoft.MatMulNBits<K=80, N=24, bits={bits}, block_size=32>(x, w, s, {'z' if points else ''}, , b)"
+    graph = compare(model(f"(float[2, n, 80] x) => (y) {{ y = {node} }}", **weights), device, ROWS)
+    assert graph.parameters["w"].quantized.bits == bits
+    assert not any(parameter.dtype.is_integer for parameter in graph.parameters.values())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "attributes", "scales"),
+    [
+        ("int4", 4, "axis=0, block_size=16", (3, 10)),
+        ("uint4", 4, "axis=1, block_size=4", (40, 3)),
+        ("int8", 8, "axis=1", (10,)),
+        ("uint8", 8, "axis=0", (40,)),
+        ("int8", 8, "axis=1", ()),
+    ],
+)
+def test_dequantized_weights_stay_packed(dtype, bits, attributes, scales, device, tmp_path):
+    weights = {
+        "w": codes(40, 10, dtype=dtype, bits=bits),
+        "s": normal(*scales),
+        "z": codes(*scales, dtype=dtype, bits=bits),
+    }
+    text = f"(float[n, 40] x) => (y) {{ v = DequantizeLinear<{attributes}>(w, s, z) y = MatMul(x, v) }}"
+    graph = compare(model(text, **weights), device, ROWS)
+    graph.save(tmp_path / "graph.safetensors")
+    loaded = fr.Graph.load(tmp_path / "graph.safetensors")
+    assert loaded.parameters["w"].quantized.bits == bits
+    assert_close(*(run(g, device, x=normal(1, 40))[0] for g in (loaded, graph)))
+
+
+def test_codes_with_two_uses():
+    text = (
+        "(float[n, 8] x) => (y, z, c) { u = DequantizeLinear(w, s) v = DequantizeLinear(w, t) "
+        "y = MatMul(x, u) z = MatMul(x, v) c = Cast<to=1>(w) }"
+    )
+    compare(model(text, w=codes(8, 3), s=0.5, t=normal(3)), sizes=ROWS)
+
+
+def test_products_of_integers_are_exact_beyond_what_float32_holds(device):
+    a, b = codes(3, 2500) | 224, codes(2500, 5) | 224
+    proto = model("(uint8[n, 2500] a) => (y) { y = MatMulInteger(a, b, p, q) }", b=b, p=np.uint8(1), q=codes(5) % 4)
+    (y,) = run(proto, device, a=a)
+    assert y.min() > 2**26
+    assert_close(y, (a.astype(int) - 1) @ (b.astype(int) - codes(5) % 4))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_convolutions_of_integers_are_exact_beyond_what_float32_holds(groups, device):
+    text = f"(uint8[1, 200, 4, 5] x) => (y) {{ y = ConvInteger<pads=[1, 1, 0, 0], group={groups}>(x, w, p) }}"
+    compare(model(text, w=codes(4, 200 // groups, 3, 3) | 224, p=np.uint8(3)), device, x=codes(1, 200, 4, 5) | 224)
+
+
+def test_a_dynamically_quantized_layer(device):
+    text = (
+        "(float[n, 300] x) => (y) { q, s, z = DynamicQuantizeLinear(x) p = MatMulInteger(q, w, z) "
+        "f = Cast<to=1>(p) g = Mul(s, scales) y = Mul(f, g) }"
+    )
+    graph = compare(model(text, w=codes(300, 7, dtype="int8", bits=7), scales=normal(7)), device, ROWS)
+    assert not any(parameter.trainable for parameter in graph.parameters.values())
+    assert not run(graph, device, x=np.zeros((1, 300)))[0].any()
+
+
+def test_a_quantized_convolution_with_a_scale_for_each_filter(device):
+    weights = {"w": codes(4, 3, 2, 2, dtype="int8", bits=7), "t": abs(normal(4)) / 99, "v": np.zeros(4, np.int8)}
+    text = "(uint8[n, 3, 5, 5] x) => (y) { y = QLinearConv(x, s, z, w, t, v, s, z, b) }"
+    compare(model(text, **weights, s=0.1, z=np.uint8(120), b=np.arange(4, dtype=np.int32) * 99), device, ROWS)
+
+
+def test_gradients_pass_through_packed_weights(device):
+    node = "com.microsoft.MatMulNBits<K=32, N=8, block_size=32>(h, w, s)"
+    graph = fr.onnx.load(
+        model(
+            f"(float[3, 4] x) => (y) {{ h = MatMul(x, a) y = {node} }}", a=normal(4, 32), w=codes(8, 1, 16), s=normal(8)
+        )
+    )
+    training = fr.TrainingGraph(graph, graph.outputs["y"].sum(), fr.optimizers.SGD(0.1), device=device)
+    gradients = training.gradients({"x": normal(3, 4)})
+    assert list(gradients) == ["a"]
+    assert_close(gradients["a"], normal(3, 4).T @ np.ones((3, 8)) @ graph.parameters["w"].numpy())
