@@ -157,7 +157,8 @@ CASES = {
         (
             "(float[n, m, 4] x) => (y, h) "
             ""
-            '{ y, h = RNN<hidden_size=3, direction="reverse", activations=["LeakyRelu"], activation_alpha=[0.3]>(x, w, r, b) }'
+            '{ y, h = RNN<hidden_size=3, direction="reverse", activations=["LeakyRelu"], '
+            "activation_alpha=[0.3]>(x, w, r, b) }"
         ),
         14,
         gates(1, 1),

@@ -1,6 +1,9 @@
 """Quantized ONNX files: weights stay packed, and products of integers are exact."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
 import pytest
 from harness import assert_close
 from onnx_text import codes, compare, model, normal, run
@@ -80,6 +83,25 @@ def test_a_quantized_convolution_with_a_scale_for_each_filter(device):
     weights = {"w": codes(4, 3, 2, 2, dtype="int8", bits=7), "t": abs(normal(4)) / 99, "v": np.zeros(4, np.int8)}
     text = "(uint8[n, 3, 5, 5] x) => (y) { y = QLinearConv(x, s, z, w, t, v, s, z, b) }"
     compare(model(text, **weights, s=0.1, z=np.uint8(120), b=np.arange(4, dtype=np.int32) * 99), device, ROWS)
+
+
+NETWORK = """(float[n, 3, 8, 8] x) => (float[n, 5] y) {
+    a = Conv<pads=[1, 1, 1, 1]>(x, w, b) gate = Sigmoid(a) c = Mul(a, gate) d = LeakyRelu(a) e = Add(c, d)
+    f = Concat<axis=1>(e, a) g = AveragePool<kernel_shape=[2, 2]>(f) h = GlobalAveragePool(g) i = Flatten(h)
+    y = Gemm<transB=1>(i, v, u)
+}"""
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_files_from_onnx_runtimes_quantizer(form, device, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    proto = model(NETWORK, 17, w=normal(4, 3, 3, 3), b=normal(4), v=normal(5, 8), u=normal(5))
+    del proto.opset_import[1:]
+    feeds, path = iter([{"x": normal(9, 3, 8, 8)}]), tmp_path / "quantized.onnx"
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(proto, path, reader, quantization.QuantFormat[form], **options)
+    compare(onnx.load(path), device, ROWS, tolerance=0.02)  # A tie that rounds the other way is one code in 255.
 
 
 def test_gradients_pass_through_packed_weights(device):

@@ -14,6 +14,7 @@ from ferrule.onnx.operators import (  # noqa: F401
     padding,
     pooling,
     quantization,
+    quantized_layers,
     recurrent,
     reduction,
     resizing,

@@ -91,7 +91,7 @@ _register("Hardmax", _hardmax)
 @operator("Dropout", repeatable=False)
 def _dropout_by_mode(call: Call, x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
     """Before opset 12, the file leaves the mode to whoever runs it."""
-    return _dropped(x, ratio, None, "bool" if call.opset >= 10 else x.dtype)
+    return _dropped(call, x, ratio, None, "bool" if call.opset >= 10 else x.dtype)
 
 
 @operator("Dropout", since=12, repeatable=False)
@@ -102,12 +102,15 @@ def _dropout(
         return [x, ones_like(x, "bool")]
     rate = 0.5 if ratio is None else call.number(ratio, "the ratio")
     if call.importer.modes:
-        return _dropped(x, rate, seed, "bool")
+        return _dropped(call, x, rate, seed, "bool")
     kept = call.graph.random_uniform(x.shape) >= rate
     return [functions.where(kept, x / (1 - rate), 0), kept]
 
 
-def _dropped(x: Tensor, rate: float, seed: int | None, mask_type: str) -> list[Tensor]:
+def _dropped(call: Call, x: Tensor, rate: float, seed: int | None, mask_type: str) -> list[Tensor]:
     """The result and its mask, in training mode; in inference mode, `x` and all ones."""
-    factors = Dropout(rate, seed=None if seed is None else seed % 2**64).forward(ones_like(x))
+    layer = Dropout(rate, seed=None if seed is None else seed % 2**64)
+    if not call.wants(1):
+        return [layer.forward(x)]
+    factors = layer.forward(ones_like(x))
     return [x * factors, (factors != 0).astype(mask_type)]

@@ -32,7 +32,7 @@ def _scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> Steps:
-    """Up to `MOST_STEPS`, the body is imported once for each step, and may then hold any operator. Else it is a loop."""
+    """Up to `MOST_STEPS`, the body is imported once for each step, and may hold any operator. More are a loop."""
     kept = len(sources) - integer("num_scan_inputs", num_scan_inputs, least=1)
     states, walks = sources[:kept], zip(sources[kept:], _walks(scan_input_axes, scan_input_directions), strict=False)
     sequences = [moveaxis(x, axis, 0)[::step] for x, (axis, step) in walks]

@@ -50,7 +50,7 @@ def _total(terms: list[Tensor]) -> Tensor:
 
 
 @operator("MatMulInteger")
-def _matmul(call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+def multiply(call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     (left, left_bound), (right, right_bound) = _centred(call, a, a_zero, -2), _centred(call, b, b_zero, -1)
     parts, depth = _parts(a.shape[-1], EXACT // (left_bound * right_bound)), max(b.ndim - 2, 0)
     if parts is None or a.shape[-1] != b.shape[depth]:
@@ -94,7 +94,7 @@ def _quantized_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    y = _matmul(call, a, b, a_zero, b_zero)
+    y = multiply(call, a, b, a_zero, b_zero)
     factor = _per(a_scale, a, -2).astype(DataType.FLOAT32) * _per(b_scale, b, -1) / _per(y_scale, y, -2)
     return to_codes(call, y * factor, _per(y_zero, y, -2), call.importer.code(y_zero))
 

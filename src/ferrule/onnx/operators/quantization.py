@@ -73,7 +73,7 @@ def _quantize_dynamically(call: Call, x: Tensor) -> list[Tensor]:
 
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain="com.microsoft")
-def _dequantize(
+def dequantize(
     call: Call,
     x: Tensor,
     scale: Tensor,
