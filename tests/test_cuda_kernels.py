@@ -56,7 +56,8 @@ def test_libraries_get_the_precision_and_give_a_float32_weight_gradient(case, pr
     function, buckets = lowered(case)
     calls, _ = library_calls(replace(function, precision=Precision(precision)), buckets)
     stored, tf32 = ("float32", True) if precision == "tf32" else (precision, False)
-    assert calls == [(stored, stored, tf32), (stored, stored, tf32), (stored, "float32", tf32)]
+    of_weight = (stored, "float32", tf32) if case.name == "linear" else ("float32", "float32", True)
+    assert calls == [(stored, stored, tf32), (stored, stored, tf32), of_weight]
 
 
 @pytest.mark.parametrize(("dtype", "precision", "copies"), [("bfloat16", None, 0), ("float32", "bfloat16", 1)])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from conftest import CPU_TARGETS
 from guards import guarded
-from harness import Case, Named, Trial, all_cases, assert_close, normal, to_numpy
+from harness import Case, Named, Trial, all_cases, assert_close, normal, to_numpy, to_torch
 from rounding import MixedPrecision, rounded, rounding
 from torch import nn
 
@@ -56,7 +56,7 @@ def assert_same_roundings(case, device, precision):
         assert actual.dtype == np.float32
         assert_close(actual, expected, SPACING[precision], name)
         differs = np.abs(actual - expected) > 1e-5 * np.abs(expected).max(initial=0)
-        assert differs.sum() <= max(1, 0.02 * differs.size), name
+        assert differs.sum() <= max(1, 0.02 * differs.size), f"{name}: {differs.mean():.0%} of its elements differ"
 
 
 def assert_closer_than_a_rounding(case, device, precision):
@@ -85,6 +85,17 @@ def test_a_product_that_is_decomposed(case, device):
 )
 def test_the_gpu_libraries(case, precision):
     assert_same_roundings(case, "gpu", precision)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_graph_of_16_bit_tensors(dtype, device):
+    graph = fr.Graph(seed=0, dtype=dtype)
+    image = layers.Convolution(24, 3, name="conv")(graph.input("x", (40, 16, 8, 8), dtype))
+    graph.output("y", layers.FullyConnected(160, name="fc")(image.reshape(40, -1)))
+    x = np.random.default_rng(0).normal(size=(40, 16, 8, 8)).astype(dtype)
+    weights = list(map(to_torch, graph.state_dict().values()))
+    expected = F.linear(rounded(F.conv2d(to_torch(x), *weights[:2]), dtype).flatten(1), *weights[2:])
+    assert_close(fr.InferenceGraph(graph, device=device).execute({"x": x})["y"], expected, SPACING[dtype])
 
 
 @pytest.fixture

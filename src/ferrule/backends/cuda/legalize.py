@@ -62,9 +62,10 @@ def _for_library(y: Value, precision: Precision) -> tuple[Arithmetic, Sequence[V
 
 
 def _for_cudnn(op: Convolving, y: Value, precision: Precision) -> tuple[Arithmetic, Sequence[Value]]:
-    """Few of its engines give float32 from 16-bit operands. TF32 holds any 16-bit float exactly, and serves instead."""
-    channels = y.operands[0].shape[1], y.shape[0] if isinstance(op, WeightGradient) else y.shape[1]
-    if y.dtype is y.operands[0].dtype or (op.groups == 1 and all(count % ALIGNED == 0 for count in channels)):
+    """Few of its engines give float32 from 16-bit operands, and those for a weight's gradient are slow. TF32 holds
+    any 16-bit float exactly, and serves instead."""
+    aligned = op.groups == 1 and all(x.shape[1] % ALIGNED == 0 for x in (y, y.operands[0]))
+    if y.dtype is y.operands[0].dtype or (aligned and not isinstance(op, WeightGradient)):
         return _for_library(y, precision)
     return Arithmetic(y.dtype, tf32=True), list(map(widened, y.operands))
 
