@@ -49,11 +49,12 @@ def load(
         if not isinstance(given, Mapping | None):
             raise DataTypeError(f"{name} must be a mapping from names, but is a {type(given).__name__}.")
     proto, path = (model, None) if isinstance(model, ModelProto) else (read_model(model), Path(model))
-    with blaming(str(path)) if path else nullcontext(), validating("the model"):
+    with blaming(str(path)) if path else nullcontext():
         check_model(proto)
         return build(Importer(proto, path, Graph(seed=seed)), trainable, shapes or {}, constants or {})
 
 
+@validating("the model")
 def check_model(model: ModelProto) -> None:
     """Refuse, before any weight is read, a model that no choice of shapes or constants would help."""
     if not (model.graph.output and model.opset_import):
@@ -64,6 +65,7 @@ def check_model(model: ModelProto) -> None:
             data_type(element_type(value))
 
 
+@validating("the model")
 def build(importer: Importer, trainable: Trainable, shapes: Shapes, constants: Mapping[str, Any]) -> Graph:
     model, graph = importer.model, importer.graph
     initializers = Initializers(importer)
