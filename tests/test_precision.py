@@ -59,16 +59,26 @@ def assert_same_roundings(case, device, precision):
         assert differs.sum() <= max(1, 0.02 * differs.size), f"{name}: {differs.mean():.0%} of its elements differ"
 
 
+def distance(actual, expected):
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
 def assert_closer_than_a_rounding(case, device, precision):
     """For several products in a row, where a tie that falls the other way spreads."""
     for name, actual, expected in results(case, device, precision):
-        assert np.linalg.norm(actual - expected) <= SPACING[precision] / 20 * np.linalg.norm(expected), name
+        assert distance(actual, expected) < SPACING[precision] / 20, (name, distance(actual, expected))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@cases("matmul-ragged matmul-fully-connected convolution-1d")
+@cases("matmul-ragged matmul-fully-connected")
 def test_a_product_and_its_gradients(case, precision, device):
     assert_same_roundings(case, device, precision)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@cases("convolution-1d")
+def test_a_convolution_and_its_gradients_on_a_cpu(case, precision):
+    assert_same_roundings(case, "cpu", precision)
 
 
 @cases("convolution-depthwise")
@@ -76,15 +86,29 @@ def test_a_product_that_is_decomposed(case, device):
     assert_same_roundings(case, device, "bfloat16")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", PRECISIONS)
-@cases(
+library_cases = cases(
     "matmul-large matmul-large-batched matmul-wide-weight large-linear large-odd-linear wide-image wide-strided "
     "convolution-2d convolution-3d convolution-grouped convolution-uneven-padding convolution-transposed-2d "
-    "convolution-named-space convolution-one-channel"
+    "convolution-named-space convolution-one-channel convolution-1d"
 )
-def test_the_gpu_libraries(case, precision):
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@library_cases
+def test_the_gpu_libraries_in_16_bits(case, precision):
     assert_same_roundings(case, "gpu", precision)
+
+
+@pytest.mark.gpu
+@library_cases
+def test_the_gpu_libraries_in_tf32(case):
+    """They do the rounding, so they choose how ties fall, and leave it out where no tensor-core kernel fits."""
+    exact, _ = Trial(case).expected()
+    for name, actual, expected in results(case, "gpu", "tf32"):
+        rounds, does_not = (distance(actual, x) for x in (expected, to_numpy(exact[name])))
+        may_not = case.name != "large-linear"
+        assert rounds < SPACING["tf32"] / 20 or (may_not and does_not < 1e-5), (name, rounds, does_not)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
