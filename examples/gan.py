@@ -51,7 +51,7 @@ def disbelief(logits: fr.Tensor, *, real: bool) -> fr.Tensor:
 
 
 def main() -> None:
-    parser = command_line.parser(__doc__, epochs=15)
+    parser = command_line.parser(__doc__, epochs=60)
     parser.add_argument("--data", type=Path, metavar="FOLDER", help="IDX files to use, such as Fashion-MNIST's")
     parser.add_argument("--output", default="generated.png", help="the PNG file to write (default: %(default)s)")
     options = parser.parse_args()

@@ -258,7 +258,7 @@ REFUSALS = {
     "select": (lambda g, x: g.select([x], x), "2 sources, but got 1"),
     "list": (lambda g, x: g.concatenate(x), "expected a list"),
     "split": (lambda g, x: g.split(x, 0), "sections must be at least 1"),
-    "reduction": (lambda g, x: g.scatter(0, x, [[0] * 4], x, "max"), "Choose one of 'none', 'sum'"),
+    "reduction": (lambda g, x: g.scatter(0, x, [[0] * 4], x, "mean"), "Choose one of 'none', 'sum'"),
     "eval": (lambda g, x: x.eval(), "input 'x' is missing"),
     "codes": (lambda g, x: x.quantize("int16", 1), "one of 'int8', 'uint8', 'int32'"),
     "floats": (lambda g, x: x.dequantize("float32", 1), "they are float32 and float32"),
