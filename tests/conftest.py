@@ -1,5 +1,7 @@
 """Fixtures: a private cache, and the devices and targets that tests run on."""
 
+import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -30,10 +32,27 @@ CPU_TARGETS = _cpu_targets()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
-    config.addinivalue_line("markers", "slow: downloads a real model, and is left out of `make test`")
+    config.addinivalue_line("markers", "slow: left to `make test-slow`, as it downloads a model or repeats much")
+    config.addinivalue_line("markers", "thinned(n, always): a CPU target that is not the best runs every n-th row")
 
 
+def _thin(items):
+    """Targets share all passes and most schedules, so only the best runs the whole of a long table by default.
+
+    Each of the others takes its own share, and the rows whose names the pattern `always` finds. The rest are slow.
+    """
+    places, rows = {target.name: place for place, target in enumerate(CPU_TARGETS)}, Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("thinned")) and (place := places.get(item.callspec.params["target"])):
+            rows[item.function, place] += 1
+            always = mark.kwargs.get("always")
+            if (rows[item.function, place] - place) % mark.args[0] and not (always and re.search(always, item.name)):
+                item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m picks by marks.
 def pytest_collection_modifyitems(items):
+    _thin(items)
     wanting = [item for item in items if item.get_closest_marker("gpu")]
     try:
         if wanting:

@@ -1,5 +1,6 @@
 """What can be checked of the CUDA back end without a GPU: that its kernels compile, and what waits for what."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,7 @@ from ferrule.backends.cuda.capture import Command, dependencies
 from ferrule.backends.cuda.compiler import CudaCompiler
 
 CASES = all_cases()
+NUMBERS = re.compile(r"/\*.*?\*/|\bk[0-9a-f]{24}|\b(?:v|pointer|size)?\d\w*")  # In comments, names and constants.
 
 
 def assert_compiles(case, architecture):
@@ -26,9 +28,37 @@ def assert_compiles(case, architecture):
     assert [code[:4] for code in program.code] == [b"\x7fELF"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_case_compiles(case):
     assert_compiles(case, "sm_90")
+
+
+class Collecting(CudaCompiler):
+    """Compiles nothing, but keeps each kernel that has a statement unlike all before it in more than its numbers."""
+
+    def __init__(self):
+        super().__init__("sm_90")
+        self.kernels, self._statements = [], set()
+
+    def units(self, sources):
+        for source in sources:
+            statements = set(re.split(r"\s*(?:\n|, (?=[\w ]+\* __restrict__|long long))\s*", NUMBERS.sub("", source)))
+            if not statements <= self._statements:
+                self._statements |= statements
+                self.kernels.append(source)
+        return []
+
+
+@pytest.mark.parametrize("module", sorted({case.name.partition("-")[0] for case in CASES}))
+def test_every_case_has_kernels_and_every_kind_of_statement_compiles(module, monkeypatch):
+    monkeypatch.setenv("FERRULE_DISABLE", "cache")
+    collecting, compiler = Collecting(), CudaCompiler("sm_90")
+    for case in CASES:
+        if case.name.startswith(f"{module}-"):
+            compile_function(*lowered(case), collecting, Settings.read())
+    assert collecting.kernels
+    assert [compiler.compile(unit)[:4] for unit in compiler.units(collecting.kernels)] == [b"\x7fELF"]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])

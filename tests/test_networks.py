@@ -93,6 +93,7 @@ def follow(training, module, optimizer, sizes):
     assert_close(logits, module.eval()(to_torch(batch["x"])), DRIFT)
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("network", [mlp, cnn, resnet])
 def test_training_with_momentum(network, target):
     training, module = prepared(network, fr.optimizers.SGD(0.02, momentum=0.9), target)

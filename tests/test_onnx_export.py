@@ -212,11 +212,14 @@ def test_a_loop_over_a_named_axis_loads_again(path, device):
 )
 def test_what_such_a_loop_cannot_do_is_refused(step, message):
     model = onnx.parser.parse_model(
-        f"""<ir_version: 10, opset_import: ["": 21]> g (float[1] first, float[3] table, int64[n, 1] x) => (float[1] y) {{
-            y = Scan<num_scan_inputs=1, body=b (float[1] old, int64[1] element) => (float[1] new) {{ {step} }}>(first, x)
+        f"""<ir_version: 10, opset_import: ["": 21]>
+        g (float[1] first, float[3] table, int64[n, 1] x) => (float[1] y) {{
+            y = Scan<num_scan_inputs=1, body=b (float[1] old, int64[1] element) => (float[1] new) {{
+                {step}
+            }}>(first, x)
         }}"""
     )
-    with pytest.raises(fr.UnsupportedError, match=f"Scan.*{message}"):
+    with pytest.raises(fr.UnsupportedError, match=rf"Scan.*{message}"):
         fr.onnx.load(model)
 
 
@@ -225,7 +228,7 @@ def test_a_custom_kernel_is_refused_by_name(path):
         def code(self, k, x, y):
             y[k.lane] = 2 * x[k.lane]
 
-    with pytest.raises(fr.UnsupportedError, match="Twice.*custom kernel"):
+    with pytest.raises(fr.UnsupportedError, match=r"Twice.*custom kernel"):
         fr.onnx.save(graph_of(Twice(), (4,)), path)
     assert not path.exists()
 

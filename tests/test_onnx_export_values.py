@@ -47,7 +47,7 @@ def edges(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", map(fr.DataType, TYPES))
+@pytest.mark.parametrize("dtype", [*map(fr.DataType, TYPES)])
 def test_each_function_and_cast_of_each_pair_of_edge_values(dtype, export):
     graph, values = fr.Graph(), edges(dtype)
     feed = dict(zip("ab", map(np.ravel, np.meshgrid(values, values)), strict=True))

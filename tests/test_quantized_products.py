@@ -27,6 +27,7 @@ def activations(rows, length):
     return np.random.default_rng(rows).normal(size=(rows, length)).astype(np.float32)
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_product_is_that_with_the_dequantized_matrix(kind, target):
     q, w = kind.draw(75, 203)

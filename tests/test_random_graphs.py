@@ -30,6 +30,7 @@ def compare(drawn, device, place=np.asarray):
             np.testing.assert_allclose(np.asarray(actual), wanted, rtol=0, atol=tolerance, err_msg=name, strict=True)
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_optimized(seed, target):
     with guarded(target) as guards:

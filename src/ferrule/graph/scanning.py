@@ -22,9 +22,9 @@ def repeat_step(
 ) -> tuple[Tensor, ...]:
     """Compute `results` from `arguments` for each position along the first axis of `sequences`.
 
-    The arguments are the graph's newest tensors before the step's own, and stand for the states, which start as `first`,
-    and an element of each sequence. The results are the new states and further outputs. Returns the last states,
-    and those outputs stacked.
+    The arguments were made just before the step's own tensors. They stand for the states, which start as `first`, and
+    an element of each sequence. The results are the new states and further outputs. Returns the last states, and
+    those outputs stacked.
     """
     start = min(argument._node.number for argument in arguments)
     older = {x: None for node in arguments[0].graph._nodes[start:] for x in node.sources if x._node.number < start}

@@ -70,7 +70,7 @@ def interface_of(graph: Graph) -> Interface:
 
 
 def _initializers(lowering: Lowering, taken: set[str]) -> Iterator[tuple[Value, Initializer]]:
-    """The value of each weight, or of each part of a quantized one, with its initializer. No part has a `taken` name."""
+    """The value of each weight, or of each part of a quantized one, with its initializer. Parts avoid `taken` names."""
     for value, weight in lowering.weights.items():
         if not (packed := weight.quantized):
             yield value, Initializer(weight.name, value.type, weight.storage.read, weight.trainable)
