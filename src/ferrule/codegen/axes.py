@@ -16,7 +16,7 @@ class Axis:
     symbol: Symbol
     limit: Dim
     count: Dim
-    step: int = 1
+    step: Dim = 1
     in_lanes: bool = False
 
     @property
@@ -24,7 +24,7 @@ class Axis:
         """Whether this loop stays within one block of an earlier split. Splitting it again would overrun that."""
         return self.count != dims.ceildiv(self.limit, self.step)
 
-    def split(self, block: int) -> tuple["Axis", "Axis"]:
+    def split(self, block: Dim) -> tuple["Axis", "Axis"]:
         """A loop over blocks of `block` steps, and a loop within one block."""
         return Axis(self.symbol, self.limit, dims.ceildiv(self.count, block), self.step * block), replace(
             self, count=block

@@ -54,7 +54,7 @@ class Frame:
         self.group, self.grid = group, grid
         tensors = [*group.sources, *(store.tensor for store in group.stores)]
         largest = max(dims.bound(dims.product(group.shape)), *(buffers[x].nbytes // x.dtype.itemsize for x in tensors))
-        narrow = grid.narrow_indices and largest < LARGEST_NARROW
+        narrow = grid.narrow_indices and largest < LARGEST_NARROW and not group.is_open
         lanes, index_type = grid.lanes, DataType.INT32 if narrow else DataType.INT64
         if group.scheduled and isinstance(group.scheduled.op, UserKernel):
             lanes, index_type = LANES, DataType.INT64  # It means the same on every device.

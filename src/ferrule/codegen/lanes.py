@@ -36,7 +36,7 @@ class LaneChoice:
         Reading them in tiles and transposing those in registers is faster than reading them lane by lane.
         """
         looks_up = any(isinstance(part, Lookup) for part in self._parts)
-        if self._reduced or looks_up or axis.step != 1 or not self._grid.turns_tiles:
+        if self._reduced or looks_up or axis.step != 1 or not (self._grid.turns_tiles or self._group.is_open):
             return None
         words = [x for x in self._reads if working_type(x.dtype).itemsize == 4]
         scattered = [x for x in words if self._stride(x.offset, axis) not in (0, 1, 2)]

@@ -20,6 +20,7 @@ from ferrule.lang.kernel import Pointer, Value, Variable
 from ferrule.lang.math import across_lanes
 
 SIMPLE_COST = 8  # Instructions per element of the kernel that `Grid.task_elements` has in mind.
+OPEN_TASK = 1024  # Elements that make up for the long divisions by which a task finds its place among open sizes.
 
 
 def trace_loops(frame: Frame) -> tuple[Dim, Dim]:
@@ -47,19 +48,22 @@ def trace_loops(frame: Frame) -> tuple[Dim, Dim]:
 def _share_out(nest: Nest, frame: Frame) -> tuple[list[Axis], list[Axis]]:
     """Divide the kept axes into those across tasks and those within one, the innermost staying within."""
     terms = max(dims.bound(dims.product(axis.count for axis in nest.reduced)), 1)
-    room = frame.grid.task_elements * SIMPLE_COST // (terms * max(frame.group.cost // 2, SIMPLE_COST))
+    elements = max(frame.grid.task_elements, OPEN_TASK * frame.group.is_open)
+    room = elements * SIMPLE_COST // (terms * max(frame.group.cost // 2, SIMPLE_COST))
     across: list[Axis] = []
     within: list[Axis] = []
+    rows: Dim = 0  # How many of an axis fill a task, if the one inside it may have any length.
     for axis in reversed(nest.kept):
         unit = frame.grid.lanes * nest.width if axis.in_lanes else 1
         length = max(dims.bound(axis.count), 1)
         blocks = math.ceil(length / max(room, unit))
         block = math.ceil(length / blocks / unit) * unit
+        short = dims.maximum(room // axis.count, 1) if dims.is_open(axis.count) and room > 2 * unit else 0
         if block < length and not axis.is_block:
-            outer, axis = axis.split(block)
+            outer, axis = axis.split(rows or block)
             across.insert(0, outer)
         within.insert(0, axis)
-        room //= length
+        room, rows = room // length, short
     return across, within
 
 

@@ -11,6 +11,7 @@ from ferrule.ir.groups import Group, Store, slowest_first
 from ferrule.target.backend import Grid
 
 UNROLLED_COST = 140  # Instructions up to which a loop's body is repeated for several vectors.
+LARGE_TILE = 64  # The side of a tile of an array that may lie beyond the caches.
 LINE = 16  # float32 elements in a cache line.
 
 
@@ -61,7 +62,7 @@ def choose_nest(group: Group, grid: Grid) -> Nest:
             _split_into(kept, kept, _tiled_position(store), store.layout.tile)  # Write one panel after another.
     if down:
         kept.remove(down)
-        kept[-1:] = _tiled(down, kept[-1], max(grid.lanes, LINE))
+        kept[-1:] = _tiled(down, kept[-1], LARGE_TILE if group.is_open and grid.turns_tiles else max(grid.lanes, LINE))
     widths = [width for width in (1, 2, 4, 8) if width <= grid.vectors and width * group.cost <= UNROLLED_COST]
     lengths = [dims.bound(axis.count) for axis in kept + reduced if axis.in_lanes]
     return Nest(kept, reduced, max((w for w in widths if w * grid.lanes <= sum(lengths)), default=1), turned)

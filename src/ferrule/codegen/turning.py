@@ -1,13 +1,16 @@
 """Element-wise work on a tile, some of whose operands lie in memory the other way round."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ferrule.codegen.axes import Axis, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot
+from ferrule.codegen.nest import LARGE_TILE
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import working_type
 from ferrule.ir.elements import Read
+from ferrule.ir.groups import Store
 from ferrule.lang.indexing import Guards
 from ferrule.lang.math import transposed
 
@@ -19,13 +22,19 @@ def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Seq
     tiles = {read: k.scratch(working_type(read.dtype), dims.bound(height * pitch)) for read in turned}
     columns = steps_of(across, corner)
 
-    def fill(run: Sequence[tuple[Dim, Guards]]) -> None:
-        ((rows, guards),) = run
-        with indexer.loop(dims.ceildiv(columns, k.lanes), certain=True) as block:
+    def prefetch(use: Read | Store, spots: Sequence[Spot]) -> None:
+        """Ask for the same places in the next tile. Its rows are too short for the hardware to do that in time."""
+        for spot in spots if across.count == LARGE_TILE else ():
+            offset = dims.substitute(spot.moved(across.symbol, across.count).locate(use.offset), {indexer.lane: 0})
+            indexer.address(frame.pointers[use.tensor], offset).prefetch()
+
+    def fill(block: Dim, run: Sequence[tuple[Dim, Guards]]) -> None:
+        for rows, guards in run:
             # Columns beyond the last repeat it.
             places = [dims.minimum(block * k.lanes + lane, columns - 1) for lane in range(k.lanes)]
             spots = [corner.moved(down.symbol, rows, guards).moved(across.symbol, place) for place in places]
             for read, tile in tiles.items():
+                prefetch(read, spots)
                 vectors = transposed([frame.evaluate([read], spot)[0].splat() for spot in spots])
                 for row, vector in enumerate(vectors):
                     first = (rows - indexer.lane.dim + row) * pitch + block * k.lanes
@@ -36,8 +45,11 @@ def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Seq
             row, column = (spot.place[axis.symbol] - corner.place[axis.symbol] for axis in (down, across))
             return spot.knowing({read: indexer.load(tile, row * pitch + column) for read, tile in tiles.items()})
 
+        for store in frame.group.stores:
+            prefetch(store, spots)
         frame.store(frame.group.stores, list(map(fetched, spots)))
 
     with indexer.when(columns - 1):
-        indexer.sweep(steps_of(down, corner), 1, fill)
+        with indexer.loop(dims.ceildiv(columns, k.lanes), certain=True) as block:
+            indexer.sweep(steps_of(down, corner), 1, partial(fill, block))
         visit(indexer, [down, across], width, [corner], compute)

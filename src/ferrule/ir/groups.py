@@ -77,6 +77,11 @@ class Group:
         return index_symbols(self.shape)
 
     @property
+    def is_open(self) -> bool:
+        """Whether its loops may have any length."""
+        return any(map(dims.is_open, self.shape))
+
+    @property
     def reads(self) -> list[Read]:
         """What the formulas read from memory."""
         return [part for part in walk(store.element for store in self.stores) if isinstance(part, Read)]

@@ -136,7 +136,7 @@ class ContractionSchedule:
                     self._panel(start, panel, self.first_panel + panel, tiling.columns, guards)
             if self.columns % tiling.columns != 0:
                 last = self.columns // tiling.columns
-                with indexer.when(tiling.panels - 1 - (last - self.first_panel)):
+                with indexer.when(tiling.panels - 1 - (last - self.first_panel), self.columns % tiling.columns - 1):
                     self._panel(start, last - self.first_panel, last, self.columns % tiling.columns, guards)
 
     def _bound(self, position: Dim, extent: Dim) -> Dim:

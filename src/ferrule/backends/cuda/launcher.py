@@ -21,7 +21,7 @@ from ferrule.backends.cuda.emitter import LANES, WARPS
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
-from ferrule.target.backend import Data, DeviceArray, DirectCall, Signature
+from ferrule.target.backend import Data, DeviceArray, Signature
 from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Buffer, Launch, Program, Slot, Space, unroll
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 STATUS = Slot(Space.STATUS)
 TABLE = Buffer(Slot(Space.STATUS, 1), 0, 1)  # Stands for the GPU's copy of the table, in dependencies.
+MOST_REMEMBERED = 8  # Sets of addresses that a call on its caller's memory keeps count of.
+CAPTURED_FROM = 3  # The run with the same addresses from which a graph is likely to repay its capture.
 
 
 class Port(NamedTuple):
@@ -88,29 +90,8 @@ class LoadedProgram:
         self._calls.add(call)
         return call
 
-    def direct(self, sizes: Mapping[str, int], slots: Sequence[Slot]) -> DirectCall:
-        """Addresses change from call to call, so nothing is captured: the launches are queued one by one."""
-        context, status = self.context, self._addresses.get(STATUS)
-        launches = [
-            replace(x, sizes=tuple(dims.evaluate(size, sizes) for size in x.sizes), tasks=dims.evaluate(x.tasks, sizes))
-            for x in unroll(self.program.step, sizes)
-        ]
-
-        def call(addresses: Sequence[int]) -> tuple[int, int]:
-            self._addresses.update(zip(slots, addresses, strict=True))
-            with context, context.capturing.held:
-                checked(cu.cuStreamSynchronize(context.stream))  # Allocations and other libraries' arrays wait on it.
-                try:
-                    for command in [self.command(launch, sizes) for launch in launches]:
-                        command.queue()
-                    if status:
-                        landing = ctypes.addressof(self.status)
-                        checked(cu.cuMemcpyDtoHAsync(landing, status, STATUS_BYTES, context.capture_stream))
-                finally:
-                    checked(cu.cuStreamSynchronize(context.capture_stream))
-            return self.status[0], self.status[ALIGNMENT // 8]
-
-        return call
+    def direct(self, sizes: Mapping[str, int], slots: Sequence[Slot]) -> InPlaceCall:
+        return InPlaceCall(self, sizes, slots)
 
     def port(self, slot: Slot, nbytes: int) -> Port:
         nbytes = nbytes if slot in self._slots else 0
@@ -241,3 +222,51 @@ class ProgramCall:
         finally:
             checked(cu.cuStreamSynchronize(stream))
         return outputs, self._loaded.status[0], self._loaded.status[ALIGNMENT // 8]
+
+
+class InPlaceCall:
+    """Runs on its caller's memory. The launches are queued one by one, unless the same addresses keep coming."""
+
+    def __init__(self, loaded: LoadedProgram, sizes: Mapping[str, int], slots: Sequence[Slot]) -> None:
+        self._loaded, self._slots, self._context = loaded, slots, loaded.context
+        self._launches = [
+            replace(x, sizes=tuple(dims.evaluate(size, sizes) for size in x.sizes), tasks=dims.evaluate(x.tasks, sizes))
+            for x in unroll(loaded.program.step, sizes)
+        ]
+        self._seen: dict[tuple[int, ...], int | CapturedGraph] = {}
+
+    def __call__(self, addresses: Sequence[int]) -> tuple[int, int]:
+        context, key = self._context, tuple(addresses)
+        seen = self._seen.pop(key, 0)
+        with context:
+            if isinstance(seen, int):
+                seen = seen + 1 if seen + 1 < CAPTURED_FROM else CapturedGraph(context, [in_a_row(self._queues(key))])
+            if isinstance(seen, int):
+                self._run_uncaptured(key)
+            else:
+                seen.launch()
+                checked(cu.cuStreamSynchronize(context.stream))
+        self._seen[key] = seen
+        if len(self._seen) > MOST_REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+        return self._loaded.status[0], self._loaded.status[ALIGNMENT // 8]
+
+    def _run_uncaptured(self, addresses: Sequence[int]) -> None:
+        with self._context.capturing.held:
+            try:
+                for queue in self._queues(addresses):
+                    queue()
+            finally:
+                checked(cu.cuStreamSynchronize(self._context.capture_stream))
+
+    def _queues(self, addresses: Sequence[int]) -> list[Callable[[], object]]:
+        """What puts the launches, and the return of the status, on the capture stream."""
+        loaded, context = self._loaded, self._context
+        loaded._addresses.update(zip(self._slots, addresses, strict=True))
+        with context.capturing.held:
+            checked(cu.cuStreamSynchronize(context.stream))  # Allocations and other libraries' arrays wait on it.
+            queues = [loaded.command(launch, {}).queue for launch in self._launches]
+        if status := loaded._addresses.get(STATUS):
+            copy = ctypes.addressof(loaded.status), status, STATUS_BYTES, context.capture_stream
+            queues.append(lambda: checked(cu.cuMemcpyDtoHAsync(*copy)))
+        return queues
