@@ -4,9 +4,11 @@ import ctypes
 
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 
 import ferrule as fr
+
+onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is not installed")
 
 
 class Exported:

@@ -223,6 +223,17 @@ def test_what_such_a_loop_cannot_do_is_refused(step, message):
         fr.onnx.load(model)
 
 
+def test_a_loop_without_states_is_exported_again(path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21]> g (float[n, 2] x) => (float[2, n] y) {
+            y = Scan<num_scan_inputs=1, scan_output_axes=[1], scan_input_directions=[1],
+                body=b (float[2] element) => (float[2] out) { out = Neg(element) }>(x)
+        }"""
+    )
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.testing.assert_equal(Exported(fr.onnx.load(model), path)({"x": x})["y"], -x[::-1].T)
+
+
 def test_a_custom_kernel_is_refused_by_name(path):
     class Twice(fr.kernels.UserKernel):
         def code(self, k, x, y):
@@ -246,9 +257,12 @@ def files_beside(path):
 
 def test_weights_that_do_not_fit_go_into_a_second_file(large, path):
     x, weights = samples()["x"], list(large.state_dict().values())
-    assert_close(Exported(large, path)({"x": x})["y"], (x @ weights[0].T + weights[1]) @ weights[2].T + weights[3])
+    large.output("shifted", large.inputs["x"][:, :1] + np.arange(1000, dtype=np.float32))
+    results = Exported(large, path)({"x": x})
+    assert_close(results["y"], (x @ weights[0].T + weights[1]) @ weights[2].T + weights[3])
+    assert_close(results["shifted"], x[:, :1] + np.arange(1000))
     assert files_beside(path) == ["model.onnx", "model.onnx.data"]
-    assert path.stat().st_size < 2000
+    assert path.stat().st_size < 2500
 
 
 def test_a_model_can_be_saved_over_the_files_that_it_was_loaded_from(large, path):

@@ -5,11 +5,10 @@ import os
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from exported import Exported
+from exported import Exported, onnxruntime
 from harness import assert_close
 from random_graphs import RandomGraph, numpy_meaning
 
@@ -197,6 +196,21 @@ def test_an_imported_recurrent_layer_is_exported_as_its_operator(operator, gates
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     for actual, wanted in zip(again(feed).values(), expected, strict=True):
         assert_close(actual, wanted)
+
+
+def test_a_custom_gradient_is_the_one_that_is_exported(export):
+    graph = fr.Graph()
+    x = graph.input("x", ("n",))
+    y = graph.output("y", fr.custom_gradient(fr.floor, lambda dy, y, x: dy * x)(x))
+    graph.output("gradient", fr.gradient(y * 2, x))
+    np.testing.assert_equal(export(graph)({"x": np.float32([1.5, -0.25])}), {"y": [1, -1], "gradient": [3, -0.5]})
+
+
+def test_zeros_that_are_padded_before_a_max_pool_can_win(export):
+    graph = fr.Graph()
+    padded = fr.layers.Padding("zero", 1)(graph.input("x", ("n", 1, 2, 2)) * 2)
+    graph.output("y", fr.layers.Pooling("max", 2)(padded))
+    assert_close(export(graph)({"x": np.float32([[[[-1, 2], [-3, -4]]]])})["y"], [[[[0.0, 4], [0, 0]]]])
 
 
 def test_array_kernels_on_tensors(export):

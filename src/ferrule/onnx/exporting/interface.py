@@ -14,12 +14,12 @@ from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
 from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
-from ferrule.ir.leaves import Input, literal
+from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType, Value, originating
 from ferrule.onnx.exporting import recurrent  # noqa: F401  (registers its rule)
 from ferrule.onnx.exporting.layers import OPERATION_RULES
 from ferrule.onnx.exporting.operators import Initializer
-from ferrule.onnx.exporting.randomness import drawn, run_number
+from ferrule.onnx.exporting.randomness import drawn
 from ferrule.onnx.exporting.translation import translate
 from ferrule.runtime.guards import Guard
 from ferrule.runtime.storage import Storage
@@ -60,8 +60,6 @@ def interface_of(graph: Graph) -> Interface:
 
     new = {x: op() for x, op in weights.items()}
     new |= {x: Input(number, x.type)() for number, (_, x) in enumerate(inputs)}
-    keys = literal(graph.seed, DataType.UINT64), literal(0, DataType.UINT64), run_number(graph.seed)
-    new |= {lowering.state(storage): key for storage, key in zip(randomness, keys, strict=True)}
     for node in dict.fromkeys(tensor._node for tensor in lowering.values):
         with originating(node.label):
             new |= _as_operator(node, lowering)

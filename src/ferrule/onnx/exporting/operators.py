@@ -19,14 +19,19 @@ from ferrule.ir.views import full
 
 @dataclass(frozen=True)
 class Operator(Primitive):
-    """A node of the file. If it has several `results`, its value is only a handle, from which `Part` takes each."""
+    """A node of the file."""
 
     name: str
     results: tuple[TensorType, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
 
+    @property
+    def is_handle(self) -> bool:
+        """Whether its value only stands for the node, from which `Part` takes each result."""
+        return len(self.results) > 1 or isinstance(self, Loop)
+
     def infer(self, *operands: TensorType) -> TensorType:
-        return self.results[0] if len(self.results) == 1 else TensorType((), DataType.FLOAT32)
+        return TensorType((), DataType.FLOAT32) if self.is_handle else self.results[0]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from ferrule.core.dtypes import DataType
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import full
-from ferrule.onnx.exporting.elementwise import converted
 from ferrule.onnx.exporting.operators import operator
 
 WHOLE = 2**24  # A seed is a float32, which holds the integers up to this.
@@ -18,8 +16,3 @@ def drawn(distribution: str, result: TensorType, seed: int, stream: int) -> Valu
     if result.shape and all(isinstance(extent, int) for extent in result.shape):
         return operator(name, result, shape=result.shape, seed=own_seed)
     return operator(f"{name}Like", result, full(result.shape, 0, result.dtype), seed=own_seed)
-
-
-def run_number(seed: int) -> Value:
-    """Stands in for an executable's count of its runs, from which Ferrule's own generator takes a fresh key."""
-    return converted(drawn("uniform", TensorType((), DataType.FLOAT32), seed, -1) * WHOLE, DataType.UINT64)

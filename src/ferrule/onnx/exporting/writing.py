@@ -100,7 +100,7 @@ class Writer:
             else:
                 node = nodes[value] = self._node(graph, value, [names[x] for x in value.operands])
                 place = 0
-                if isinstance(value.op, Operator) and len(value.op.results) > 1:
+                if isinstance(value.op, Operator) and value.op.is_handle:
                     node.output.extend(self._fresh(node.name, "result") for _ in value.op.results)
                     continue
                 node.output.append(node.name)
