@@ -1,5 +1,7 @@
 """The accuracy of the float32 functions, and the exactness of conversions to and from 16 bits."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -48,3 +50,16 @@ def test_conversions_are_exact(dtype, target):
         [wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), floats(50_000), np.float32([65520])]
     )
     assert_identical(evaluate(lambda x: x.astype(dtype), x, device=target), x.astype(dtype))
+
+
+def test_gelu_and_its_slope_keep_their_digits(device):
+    def gelu(x):
+        y = fr.layers.Activation("gelu")(x)
+        return y, fr.gradient(y, x)
+
+    x = np.concatenate([np.linspace(-12, 12, 20001), [0, 1e-30, -1e-30, 1e30, -1e30]]).astype(np.float32)
+    y, slope = evaluate(gelu, x, device=device)
+    wide = x.astype(np.float64)
+    gate = np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2
+    assert (np.abs(y - wide * gate) <= 3e-7 * np.abs(wide)).all()
+    assert np.abs(slope - gate - wide * np.exp(-wide * wide / 2) / math.sqrt(2 * math.pi)).max() < 4e-7

@@ -2,12 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
+from ferrule.core.dtypes import DataType
 from ferrule.ir import elementwise as each
 from ferrule.ir.composite import Composite
+from ferrule.ir.layout import Keep
+from ferrule.ir.leaves import literal
 from ferrule.ir.value import TensorType, Value
 
 TANH_SLOPE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# The normal distribution's tail beyond x is e^(-x^2 / 2) * t * TAIL(t), for t = 1 / (1 + TAIL_RATE * x). That is
+# cheaper than `erf`, and the slope needs the same exponential. The least-squares fit, highest power first, is
+# within 2e-8.
+TAIL_RATE = 0.39
+TAIL = (0.05357227, -0.25718752, 0.37356383, -0.015432583, 0.19399218, 0.15149179)
 
 
 @dataclass(frozen=True)
@@ -20,9 +29,29 @@ class Gelu(Composite):
         return x
 
     def decompose(self, x: Value) -> Value:
+        return x * self._gate(x)
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
+        # The slope is worked out beside the result, so it is all that the backward pass has to read.
+        gate = self._gate(x)
+        if self.tanh:
+            growth = gate * (1 - gate) * each.fma(x * x, 6 * TANH_SLOPE * TANH_CUBIC, 2 * TANH_SLOPE)
+        else:
+            growth = _bell(x) * (1 / math.sqrt(2 * math.pi))
+        return (dy * Keep()(each.fma(x, growth, gate)),)
+
+    def _gate(self, x: Value) -> Value:
         if self.tanh:  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
-            return x * each.sigmoid(x * (2 * TANH_SLOPE + 2 * TANH_SLOPE * TANH_CUBIC * (x * x)))
-        return x * (0.5 + 0.5 * each.erf(x * math.sqrt(0.5)))
+            return each.sigmoid(x * each.fma(x * x, 2 * TANH_SLOPE * TANH_CUBIC, 2 * TANH_SLOPE))
+        if x.dtype is not DataType.FLOAT32:
+            return 0.5 + 0.5 * each.erf(x * math.sqrt(0.5))
+        t = 1 / each.fma(each.where(x < 0, -x, x), TAIL_RATE, 1)
+        tail = reduce(lambda sum, term: each.fma(sum, t, term), TAIL[1:], literal(TAIL[0], x.dtype)) * t * _bell(x)
+        return each.where(x < 0, tail, 1 - tail)
+
+
+def _bell(x: Value) -> Value:
+    return each.exp(x * x * -0.5)
 
 
 @dataclass(frozen=True)
