@@ -50,9 +50,8 @@ class Decoder(nn.Module):
 
     def forward(self, x, mask):
         x = self.gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
-        angles = (torch.arange(x.shape[1]) * mask)[:, None, :, None].to(x.dtype) * 0.5 ** (
-            torch.arange(SIZE) % (SIZE // 2)
-        )
+        positions = torch.arange(x.shape[1]) * mask
+        angles = positions[:, None, :, None].to(x.dtype) * 0.5 ** (torch.arange(SIZE) % (SIZE // 2))
 
         def turned(y):
             return y * angles.cos() + torch.cat([-y[..., SIZE // 2 :], y[..., : SIZE // 2]], -1) * angles.sin()

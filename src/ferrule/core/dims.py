@@ -404,6 +404,8 @@ def dot(index: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
 
 def unravel(position: Dim, shape: Sequence[Dim], divide: Callable[[Dim, Dim], Dim] = floordiv) -> Shape:
     """The index in `shape` of a row-major `position`, which must lie inside it."""
+    if len(shape) > 1 and isinstance(shape[0], int) and shape[0] == 1:  # No division is needed to find a 0.
+        return 0, *unravel(position, shape[1:], divide)
     index = []
     for extent in reversed(shape[1:]):
         above = divide(position, extent)

@@ -10,7 +10,7 @@ from ferrule.ir.groups import index_symbols
 from ferrule.ir.layout import Layout, Place, Result
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.value import Value
-from ferrule.ir.views import View
+from ferrule.ir.views import Identity, Reshape, View
 from ferrule.passes.pausing import late_values
 from ferrule.target.program import Space
 
@@ -76,12 +76,11 @@ def place(function: Function) -> Placement:
 
 def _request(value: Value, layout: Layout, placement: Placement) -> Value:
     """Put the elements of `value` in memory as `layout` says, and return the value that holds them."""
-    index = index_symbols(value.shape)
-    base, at = value, index
+    base = value
     while isinstance(base.op, View) and base not in placement.layouts and base.operands[0].size == base.size:
-        at = base.op.source(at, base.operands[0].type)
         (base,) = base.operands
-    candidate = placement.layouts.get(base) or _pulled_back(layout, index, at)
+    index, at = _traced(value, base)
+    candidate = placement.layouts.get(base) or _pulled_back(value, base, layout)
     fits = candidate.nbytes(base.type) == layout.nbytes(value.type)
     if isinstance(base.op, Scheduled) and base not in placement.layouts:
         fits &= candidate.order[-1:] == (base.ndim - 1,)  # Fusion decides whether its epilogue transposes.
@@ -106,8 +105,22 @@ def _converted_state(value: Value) -> Value | None:
     return value if isinstance(value.op, State) else None
 
 
-def _pulled_back(layout: Layout, index: Shape, at: Shape) -> Layout:
-    """The layout for a tensor that is read at `at`, which may put its elements where `layout` wants them."""
+def _traced(value: Value, base: Value) -> tuple[Shape, Shape]:
+    """An index that ranges over `value`, and where that element lies in `base`, of which `value` is a view."""
+    index = at = index_symbols(value.shape)
+    while value is not base:
+        assert isinstance(value.op, View)
+        at, value = value.op.source(at, value.operands[0].type), value.operands[0]
+    return index, at
+
+
+def _pulled_back(value: Value, base: Value, layout: Layout) -> Layout:
+    """The layout for `base` that may put the elements of its view `value` where `layout` wants them."""
+    # Row-major order survives a reshape, such as the one that joins the heads of attention.
+    while value is not base and isinstance(value.op, Identity | Reshape) and layout == Layout.row_major(value.ndim):
+        (value,) = value.operands
+        layout = Layout.row_major(value.ndim)
+    index, at = _traced(value, base)
     ranks = {index[axis]: rank for rank, axis in enumerate(layout.order) if dims.as_symbol(index[axis])}
     if not at or not all(coordinate == 0 or coordinate in ranks for coordinate in at):
         return Layout.row_major(len(at))

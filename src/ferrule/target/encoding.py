@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import fields
+from functools import cache
 from typing import Any
 
 from ferrule.core import dims
@@ -29,12 +30,14 @@ def encode(program: Program) -> list[bytes]:
 
 
 def decode(parts: list[bytes]) -> Program:
+    size = cache(lambda text: dims.from_json(json.loads(text)))  # Most launches repeat the sizes of others.
+
     def restore(data: dict[str, Any]) -> Any:
         match data:
             case {"blob": number}:
                 return parts[number]
             case {"size": text}:
-                return dims.from_json(json.loads(text))
+                return size(text)
             case {"buffer": [space, number, offset, nbytes]}:
                 return Buffer(Slot(Space(space), number), offset, nbytes)
             case {"record": [kind, *values]}:

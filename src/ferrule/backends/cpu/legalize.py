@@ -18,14 +18,17 @@ from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir.attention import Attention
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
+from ferrule.ir.groups import index_symbols
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap
 from ferrule.ir.products import Product, widened
 from ferrule.ir.quantized_product import QuantizedMatMul
-from ferrule.ir.value import Value
+from ferrule.ir.value import Value, rebuild
 from ferrule.ir.views import (
     Broadcast,
+    Identity,
     Overlay,
+    Reshape,
     Slice,
     Transpose,
     broadcast,
@@ -74,7 +77,24 @@ def _panels(target: Target, b: Value) -> Value:
     """`b` with adjacent columns, and successive rows near each other."""
     if dims.bound(b.shape[-1]) * b.dtype.itemsize <= NEAR and not isinstance(b.op, Transpose):
         return Place()(b)
-    return Place(panel_width(target, b.shape[-1]))(b)
+    return _in_rows(b, panel_width(target, b.shape[-1]))
+
+
+def _in_rows(x: Value, tile: int | None = None) -> Value:
+    """`x` with adjacent columns, in panels if there is a `tile`.
+
+    The rows of a batch of matrices are often runs of longer ones, as the heads of attention are. They are then read
+    where they lie, and the layout goes to the tensor that has the longer rows.
+    """
+    *_, row, column = at = index_symbols(x.shape)
+    base = holder = x
+    while x.ndim > 2 and x.shape[-1] != 1 and (isinstance(base.op, Reshape | Transpose) or base.op == Identity()):
+        base, at = base.operands[0], base.op.source(at, base.operands[0].type)
+        start = at[-1] - column
+        is_run = not any(dims.as_symbol(column) in dims.symbols_of(place) for place in (*at[:-1], start))
+        if is_run and start != 0 and start % (tile or 1) == 0 and dims.as_symbol(row) not in dims.symbols_of(start):
+            holder = base
+    return rebuild([x], {holder: Place(tile)(holder)})[0]
 
 
 def _matmul(target: Target, a: Value, b: Value) -> Value:
@@ -87,7 +107,7 @@ def _left(a: Value) -> Value:
     if isinstance(a.op, Transpose) and a.op.order[-1] != a.ndim - 1:
         far = dims.bound(a.shape[-2]) * a.dtype.itemsize > NEAR
         return swap(Place(ROW_PANEL if far else None)(swap(a)))
-    return Place()(a)
+    return _in_rows(a)
 
 
 def _right(target: Target, b: Value) -> Value:
