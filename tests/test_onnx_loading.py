@@ -174,7 +174,7 @@ def test_all_unsupported_operators_come_in_one_error():
 
 def test_a_branch_that_is_not_taken_may_hold_anything():
     proto = model(
-        "(float[3] x, bool c) => (y) { y = If(c) <then_branch = t () => (p) { p = Neg(x) }, "
+        "(float[3] x, bool c) => (y) { y = If(c) <then_branch = t () => (y) { y = Neg(x) }, "
         "else_branch = f () => (q) { q = NonZero(x) }> }"
     )
     assert run(fr.onnx.load(proto, constants={"c": True}), x=[1, 2, 3])[0].tolist() == [-1, -2, -3]

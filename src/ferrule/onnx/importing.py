@@ -163,23 +163,15 @@ class Importer:
 
     def _apply(self, operator: Operator, call: Call, sources: Sources, attributes: Attributes) -> Sequence[Any] | Steps:
         """Results that depend only on constants are worked out, once for all the layers that repeat them."""
-        constant = (
-            operator.repeatable and bool(sources) and all(x is None or x in self.folder.constants for x in sources)
-        )
         key = None
-        if constant:
-            key = (
-                id(operator),
-                call.opset,
-                call.wanted,
-                *map(id, sources),
-                *(a.SerializeToString() for a in attributes.values()),
-            )
+        if operator.repeatable and sources and all(x is None or x in self.folder.constants for x in sources):
+            settings = ((name, attribute.SerializeToString()) for name, attribute in attributes.items())
+            key = (id(operator), call.opset, call.wanted, *map(id, sources), *settings)
             if key in self._folded:
                 return self._folded[key]
         with validating("it"), self.graph._within(call.name, True):
             results = operator(call, sources, {name: _value(attribute) for name, attribute in attributes.items()})
-            if constant and not isinstance(results, Generator) and results is not STANDARD_BODY:
+            if key and not isinstance(results, Generator) and results is not STANDARD_BODY:
                 results = [y if y is None or y in self._narrow else self.folder.fold(y) for y in results]
                 self._folded[key] = results
         return results

@@ -38,11 +38,16 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         pending += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
-def reads(node: NodeProto) -> Iterator[str]:
-    """The names that `node` and the graphs inside it read."""
-    for part in nested([node]):
-        yield from part.input
-        yield from (output.name for graph in subgraphs(part) for output in graph.output)
+def reads(node: NodeProto) -> Sequence[str]:
+    """The names that `node` reads, and those that the graphs inside it read from outside."""
+    if not subgraphs(node):
+        return list(node.input)
+    graphs = [graph for part in nested([node]) for graph in subgraphs(part)]
+    parts = [part for graph in graphs for part in graph.node]
+    own = {value.name for graph in graphs for value in (*graph.input, *graph.initializer)}
+    own.update(name for part in parts for name in part.output)
+    inner = [*(name for part in parts for name in part.input), *(y.name for graph in graphs for y in graph.output)]
+    return [*node.input, *(name for name in inner if name not in own)]
 
 
 def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProto]:
