@@ -13,15 +13,20 @@ from ferrule.ir.quantized import Parts
 from ferrule.quantization.array import assemble
 
 
+GPU_ROUNDS = 8  # One would take little longer than a call does.
+
+
 @dataclass(frozen=True)
 class Chain:
-    """`sets` products in turn, too large together for any cache. Each takes the start of the result before it."""
+    """Products with `sets` matrices in turn, which are too large together for any cache, for some `rounds`. Each
+    takes the start of the result before it, so that none overlap."""
 
     group_size: int
     dtype: str
     depth: int = 4096
     width: int = 14336
     sets: int = 8
+    rounds: int = 1
 
     def weights(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of codes, and scales under which values keep their size along the chain."""
@@ -40,7 +45,7 @@ class Chain:
 
 
 class FerruleChain(Contender):
-    def __init__(self, chain: Chain, machine: Machine, rounds: bool) -> None:
+    def __init__(self, chain: Chain, machine: Machine, int8: bool) -> None:
         graph = fr.Graph(dtype=chain.dtype)
         y = graph.input("x", (1, chain.depth), chain.dtype)
         for number in range(chain.sets):
@@ -48,13 +53,15 @@ class FerruleChain(Contender):
             # PyTorch's kernel always reads a second number for each group, so there this one does too.
             parts = Parts(codes, scales, minima=np.zeros_like(scales) if machine.is_gpu else None)
             q = assemble((chain.width, chain.depth), 4, chain.group_size, parts, zero=8)
-            y = y[:, : chain.depth] @ graph.parameter(f"w{number}", q.shape, q).T
+            graph.parameter(f"w{number}", q.shape, q)
+        for w in [*graph.parameters.values()] * chain.rounds:
+            y = y[:, : chain.depth] @ w.T
         self._inference = fr.InferenceGraph(
             graph,
             device=machine.device,
             threads=machine.threads,
             outputs={"y": y},
-            precision="int8" if rounds else None,
+            precision="int8" if int8 else None,
         )
         self._inference.bind_and_write_data({"x": chain.first()})
 
@@ -66,7 +73,7 @@ class FerruleChain(Contender):
 
 
 class OnnxRuntimeChain(Contender):
-    def __init__(self, chain: Chain, machine: Machine, rounds: bool) -> None:
+    def __init__(self, chain: Chain, machine: Machine, int8: bool) -> None:
         import onnxruntime
         from onnx import TensorProto, helper, numpy_helper
 
@@ -79,7 +86,7 @@ class OnnxRuntimeChain(Contender):
             nodes += [
                 helper.make_node("Slice", [f"y{n}", "start", "stop", "axis"], [f"x{n}"]),
                 helper.make_node(
-                    "MatMulNBits", sources, [f"y{n + 1}"], domain="com.microsoft", accuracy_level=4 * rounds, **settings
+                    "MatMulNBits", sources, [f"y{n + 1}"], domain="com.microsoft", accuracy_level=4 * int8, **settings
                 ),
             ]
         ends = ([helper.make_tensor_value_info(f"y{n}", TensorProto.FLOAT, None)] for n in (0, chain.sets))
@@ -103,7 +110,7 @@ class OnnxRuntimeChain(Contender):
 class TorchChain(Contender):
     """`torch._weight_int4pack_mm` under a CUDA graph."""
 
-    def __init__(self, chain: Chain, machine: Machine, rounds: bool) -> None:
+    def __init__(self, chain: Chain, machine: Machine, int8: bool) -> None:
         import torch
 
         def on_device(array: np.ndarray) -> torch.Tensor:
@@ -117,7 +124,7 @@ class TorchChain(Contender):
 
         def run() -> torch.Tensor:
             y = self._x
-            for codes, scales in self._weights:
+            for codes, scales in self._weights * chain.rounds:
                 y = torch._weight_int4pack_mm(y[:, : chain.depth], codes, chain.group_size, scales)
             return y
 
@@ -137,21 +144,21 @@ class TorchChain(Contender):
 
 def print_table(machine: Machine, pace: Pace, **sizes: int) -> None:
     if machine.is_gpu:
-        chain, peer, rows = Chain(128, "bfloat16", **sizes), "Torch", {"bfloat16": (False, 3e-2)}
+        chain, peer, rows = Chain(128, "bfloat16", rounds=GPU_ROUNDS, **sizes), "Torch", {"bfloat16": (False, 5e-2)}
     else:
         chain, peer = Chain(32, "float32", **sizes), "OnnxRuntime"
         rows = {"float32": (False, 1e-4), "int8": (True, 5e-2)}
     name = "PyTorch" if machine.is_gpu else "ONNX Runtime"
     report.heading("int4, activations", "Ferrule, ms", f"{name}, ms", "Times faster", "Ferrule, GB/s")
-    for activations, (rounds, tolerance) in rows.items():
+    for activations, (int8, tolerance) in rows.items():
         with Worker(__name__) as first, Worker(__name__) as second:
             ours, theirs = (
-                first.make("FerruleChain", chain, machine, rounds),
-                second.make(f"{peer}Chain", chain, machine, rounds),
+                first.make("FerruleChain", chain, machine, int8),
+                second.make(f"{peer}Chain", chain, machine, int8),
             )
             actual, expected = ours.call("result"), theirs.call("result")
             if not (error := abs(actual - expected).max() / abs(expected).max()) <= tolerance:
                 raise DisagreementError(f"with {activations} activations, the results differ by {error:.2g}.")
             result = compare(ours, {name: theirs}, pace)
-        times = (report.milliseconds(seconds / chain.sets) for seconds in (result.ours, result.theirs))
-        report.row(activations, *times, f"{result.ratio:.2f}", f"{chain.nbytes * chain.sets / result.ours / 1e9:.0f}")
+        times = (report.milliseconds(seconds / chain.sets / chain.rounds) for seconds in (result.ours, result.theirs))
+        report.row(activations, *times, f"{result.ratio:.2f}", f"{chain.nbytes * chain.sets * chain.rounds / result.ours / 1e9:.0f}")

@@ -59,7 +59,7 @@ def test_logits_follow_transformers_and_a_token_compiles_nothing(from_gguf, devi
     model = small_model(tmp_path, **settings if from_gguf else {"attention_bias": True, "rope_parameters": rope})
     if from_gguf:
         write_gguf(tmp_path, tmp_path / "model.gguf")
-        model.half().float()
+        model.load_state_dict({name: x.half() for name, x in model.state_dict().items()})
     tokens = np.random.default_rng(0).integers(0, 256, 140).tolist()
     expected, conversation = (
         logits_of(model, tokens),

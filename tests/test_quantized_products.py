@@ -83,6 +83,19 @@ def test_either_side_and_either_way_round(kind, device):
             assert_close(results[name], expected, label=name)
 
 
+@pytest.mark.parametrize(("dtype", "kind", "start"), [("bfloat16", KINDS[1], 8), ("float16", KINDS[4], 3)], ids=str)
+def test_16_bit_activations_from_an_earlier_product(dtype, kind, start, device):
+    (q, w), (next_q, next_w) = kind.draw(1304, 203), kind.draw(9, 1280)
+    graph = fr.Graph(dtype=dtype)
+    h = graph.output("h", graph.input("x", (3, 203), dtype) @ graph.parameter("w", q.shape, q).T)
+    graph.output("y", h[:, start : start + 1280] @ graph.parameter("next", next_q.shape, next_q).T)
+    x = activations(3, 203).astype(dtype)
+    with guarded(device):
+        results = {name: np.array(y) for name, y in fr.InferenceGraph(graph, device=device).execute({"x": x}).items()}
+    assert_close(results["h"], x.astype(float) @ w.T)
+    assert_close(results["y"], results["h"][:, start : start + 1280].astype(float) @ next_w.T)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_a_tied_embedding_is_never_whole_in_memory(rows, dtype, device):

@@ -5,8 +5,6 @@ down whenever that grows.
 """
 
 import math
-from collections.abc import Sequence
-from functools import reduce
 from operator import add
 
 from ferrule.codegen.frame import Frame
@@ -16,7 +14,7 @@ from ferrule.core.dtypes import DataType
 from ferrule.ir.cached_attention import AttendOneByOne
 from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Value, Variable
-from ferrule.lang.math import across_lanes, exp, fma, log, maximum, spread_totals
+from ferrule.lang.math import across_lanes, dot, exp, log, maximum, spread_totals
 
 QUERIES, KEYS, VALUES, POSITION, MASKS = range(5)
 FLOAT = DataType.FLOAT32
@@ -75,9 +73,6 @@ def trace_one_by_one(frame: Frame) -> tuple[Dim, Dim]:
 
     def vectors(operand: int, key: Dim) -> list[Value]:
         return [frame.operand(operand, (*row[:2], key, at), guards) for at, guards in features(operand)]
-
-    def dot(a: Sequence[Value], b: Sequence[Value]) -> Value:
-        return reduce(lambda total, n: fma(a[n], b[n], total), range(1, len(a)), a[0] * b[0])
 
     with frame.guarded():
         query = [frame.operand(QUERIES, (*row, at), guards) * y.op.scale for at, guards in features(KEYS)]

@@ -96,6 +96,13 @@ class Frame:
         place = place_of(self.group.scheduled.operands[number].shape, index)
         return self.evaluate([self.group.operands[number]], Spot(place, guards))[0]
 
+    def address(self, number: int, index: Sequence[Dim]) -> lang.Pointer:
+        """Where the first lane's element at `index` of that operand lies."""
+        assert self.group.scheduled is not None
+        read, place = self.group.operands[number], place_of(self.group.scheduled.operands[number].shape, index)
+        offset = dims.substitute(dims.substitute(read.offset, place), {self.indexer.lane: 0})
+        return self.indexer.address(self.pointers[read.tensor], offset)
+
     def _look_up(self, lookup: Lookup, spot: Spot) -> lang.Value:
         assert lookup.symbol.extent is not None
         (position,) = self.evaluate([lookup.position], spot)
@@ -145,5 +152,6 @@ class Frame:
             tasks=tasks,
             work=work if dims.is_open(work) else dims.bound(work),
             scratch_bytes=self.kernel.scratch_bytes,
+            starts_early=self.kernel.starts_early,
         )
         return launch, text.replace(NAME, name)

@@ -153,6 +153,15 @@ class Pointer:
             return self._read("load", (), True, mask)
         return self._read("load_strided", (stride,), True, mask)
 
+    def load_words(self, stride: int, mask: Value | None = None, *, once: bool = False) -> list[Value]:
+        """On a GPU: four adjacent uint32 for each lane, `stride` such runs apart. The address is aligned for a run.
+
+        What is read only `once` does not displace anything from the caches.
+        """
+        k = self.address.kernel
+        run = self.as_type(DataType.UINT32)._read("stream_words" if once else "load_words", (k.index(stride),), True, mask)
+        return [k.pure("word", (run,), DataType.UINT32, True, number) for number in range(4)]
+
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:
         """The element at each lane's offset. Lanes outside `mask` get 0."""
         return self._read("gather", (offsets,), True, mask)
@@ -222,6 +231,7 @@ class Kernel:
         self.pointers: list[Pointer] = []
         self.sizes: list[Value] = []
         self.scratch_bytes = 0
+        self.starts_early = False
         self._constants: dict[Hashable, Value] = {}
 
     def pointer(self, dtype: DataType, *, readonly: bool) -> Pointer:
@@ -244,6 +254,11 @@ class Kernel:
     def task(self) -> Value:
         """The number of the running task."""
         return self.pure("task", (), self.index_type, False)
+
+    def await_sources(self) -> None:
+        """Let the kernel start while earlier ones finish. Up to here, in its outermost block, it reads nothing."""
+        self.starts_early = True
+        self.effect("await", (), self.index_type, False)
 
     def lane(self, dtype: DataType) -> Value:
         """The vector 0, 1, 2, ..."""

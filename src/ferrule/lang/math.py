@@ -32,6 +32,14 @@ def fma(a: Value | Number, b: Value, c: Value | Number) -> Value:
     return b.kernel.apply("fma", a, b, c) if b.dtype.is_float else a * b + c
 
 
+def dot(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """The sum of the products of `a` and `b`, in that order."""
+    total = a[0] * b[0]
+    for x, y in zip(a[1:], b[1:], strict=True):
+        total = fma(x, y, total)
+    return total
+
+
 def is_nan(x: Value) -> Value:
     return x.differs(x)
 

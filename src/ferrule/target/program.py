@@ -80,6 +80,8 @@ class Launch:
     """About how many scalar operations it does."""
     scratch_bytes: int = 0
     settings: Mapping[str, Any] | None = None
+    starts_early: bool = False
+    """Whether the kernel itself waits for the launches that it depends on, and so may start before they end."""
     layer: str = ""
     """The first of the layers that it serves."""
 

@@ -14,7 +14,7 @@ from ferrule.backends.cpu.gemm import finish_row
 from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.rounding import RoundBlocks
 from ferrule.backends.cpu.targets import Target
-from ferrule.codegen.frame import Frame, place_of
+from ferrule.codegen.frame import Frame
 from ferrule.codegen.quantized import Decoder
 from ferrule.core import dims
 from ferrule.core.dims import Dim
@@ -34,7 +34,7 @@ PANEL_VECTORS = 4
 TILE_ROWS = 4
 FEW_ROWS = 8  # Beyond these, it pays to dequantize a block of floats once for all rows.
 BLOCKS = (32, 16)  # The lengths of the blocks in which activations may be rounded, the better first.
-AHEAD = 2048  # Bytes by which the prefetches run ahead of the codes.
+AHEAD = 512  # Words by which the prefetches run ahead of the codes.
 TASKS, TASK_BYTES, ACTIVATION_BYTES = 64, 2**13, 2**17
 
 
@@ -142,15 +142,10 @@ class _Schedule:
     def _words(self, columns: Sequence[Dim], word: Dim) -> list[lang.Value]:
         """Load that word of each column's row, and with one row of activations ask for those to come."""
         if self.op.height == 1:
-            for line in range(0, 4 * self.width, CACHE_LINE):
-                self._prefetch(self.decoder.numbers.codes, (columns[0], word), AHEAD + line)
+            first = self.frame.address(self.decoder.numbers.codes, (columns[0], word))
+            for line in range(0, self.width, CACHE_LINE // first.dtype.itemsize):
+                (first + (AHEAD + line)).prefetch()
         return [self.decoder.word(column, word) for column in columns]
-
-    def _prefetch(self, operand: int, index: Sequence[Dim], ahead: int) -> None:
-        read = self.frame.group.operands[operand]
-        offset = dims.substitute(read.offset, place_of(self.result.operands[operand].shape, index))
-        offset = dims.substitute(offset, {self.indexer.lane: 0}) + ahead // read.dtype.itemsize
-        self.indexer.address(self.frame.pointers[read.tensor], offset).prefetch()
 
     def _add_floats(self, sums: list[list[lang.Variable]], tile: Dim, columns: Sequence[Dim], group: Dim) -> None:
         packing, height = self.packing, self.op.height

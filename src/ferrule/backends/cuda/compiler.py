@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ferrule.backends.cuda import nvrtc, transfer
 from ferrule.backends.cuda.dots import Dots, trace_dots
-from ferrule.backends.cuda.emitter import LANES, emit
+from ferrule.backends.cuda.emitter import EARLY_STARTS, LANES, emit
 from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
 from ferrule.backends.cuda.outers import Outers, trace_outers
@@ -39,6 +39,7 @@ class CudaCompiler:
 
     def __init__(self, architecture: str) -> None:
         self.architecture = architecture
+        self.starts_early = int(architecture.removeprefix("sm_")) >= EARLY_STARTS
         self.identity = f"{architecture}, NVRTC {nvrtc.compiler_version()}"
 
     def legalize(self, value: Value, precision: Precision) -> Value | None:

@@ -12,6 +12,9 @@ LANES = 32
 WARPS = 4
 """Tasks in a thread block."""
 
+EARLY_STARTS = 90
+"""The first architecture on which a kernel can start before those that it depends on have ended."""
+
 TYPES = {
     DataType.BOOL: "bool",
     DataType.INT8: "signed char",
@@ -65,6 +68,13 @@ def _number(number: Number, dtype: DataType) -> str:
     return f"({TYPES[dtype]}){int(number) if abs(number) < 2**31 else hex(int(number) % 2**64) + 'ull'}"
 
 
+def _masks_and_sets(value: Value) -> bool:
+    """Whether the `bitwise_or` is (x & constant) | constant, in uint32."""
+    masked, bits = value.operands
+    is_masked = masked.op == "bitwise_and" and masked.operands[1].op == "constant"
+    return is_masked and bits.op == "constant" and value.dtype is DataType.UINT32
+
+
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -75,8 +85,9 @@ class _Printer:
 
     def text(self) -> str:
         kernel = self.kernel
+        unaliased = "" if kernel.starts_early else "__restrict__ "  # That would let a load move ahead of the wait.
         parameters = [
-            f"{'const ' * pointer.readonly}{TYPES[pointer.dtype]}* __restrict__ pointer{number}"
+            f"{'const ' * pointer.readonly}{TYPES[pointer.dtype]}* {unaliased}pointer{number}"
             for number, pointer in enumerate(kernel.pointers)
         ]
         parameters += [f"long long size{number}" for number in range(len(kernel.sizes))]
@@ -131,6 +142,9 @@ class _Printer:
                     return f"if ({mask}) {pointer}[{self.place(value, spacing)}] = {stored};"
                 # Every lane has read the old value before the first writes, and may read the new one after.
                 return f"__syncwarp(); if (lane == 0 && {mask}) *{pointer} = {stored}; __syncwarp();"
+            case "await":
+                wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+                return f"\n#if __CUDA_ARCH__ >= {10 * EARLY_STARTS}\n  {wait}\n#endif"
             case "fence":
                 return "__syncwarp();"
             case "prefetch":
@@ -141,6 +155,16 @@ class _Printer:
             case "widen":
                 name = self.fresh(value)
                 return f'{kind} {name}; asm("cvt.f32.f16 %0, %1;" : "=f"({name}) : "h"({operands[0]}));'
+            case "load_words" | "stream_words":
+                (pointer, stride, mask), load = operands, "__ldcs" if value.op == "stream_words" else "*"
+                words = f"{load}((uint4*){pointer} + lane * {stride})"
+                return f"const uint4 {self.fresh(value)} = {mask} ? {words} : uint4{{}};"
+            case "word":
+                return f"const {kind} {self.fresh(value)} = {operands[0]}.{'xyzw'[value.detail]};"
+            case "bitwise_or" if _masks_and_sets(value):  # Left to itself, ptxas makes two instructions of this.
+                name, (x, mask) = self.fresh(value), map(self.name, value.operands[0].operands)
+                sources = f'"r"({x}), "r"({mask}), "r"({operands[1]})'
+                return f'{kind} {name}; asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"({name}) : {sources});'
             case "pointer":
                 return f"auto {self.fresh(value)} = pointer{value.detail};"
             case "scratch":

@@ -115,7 +115,8 @@ class LoadedProgram:
         if launch.settings is None:
             tasks = dims.evaluate(launch.tasks, sizes)
             blocks = max(math.ceil(tasks / WARPS), 1)
-            queue = partial(self._launch, launch.routine, blocks, WARPS * LANES, (*addresses, *numbers, tasks))
+            early = launch.starts_early and self.backend.compiler.starts_early
+            queue = partial(self._launch, launch.routine, blocks, WARPS * LANES, (*addresses, *numbers, tasks), early)
         elif 0 in numbers:  # A sum of no terms, which the libraries refuse.
             queue = partial(self._clear, addresses[-2], launch.buffers[-2].nbytes)
         else:
@@ -123,13 +124,28 @@ class LoadedProgram:
             queue = library.plan(addresses, launch.buffers[-1].nbytes, numbers, **launch.settings)
         return Command(queue, launch.buffers, launch.writes)
 
-    def _launch(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...]) -> None:
+    def _launch(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...], early: bool = False) -> None:
         kernel = checked(cu.cuModuleGetFunction(self._module, name.encode()))
         parameters = arguments, (ctypes.c_longlong,) * len(arguments)
-        checked(cu.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, self.context.capture_stream, parameters, 0))
+        stream = self.context.capture_stream
+        if early:
+            checked(cu.cuLaunchKernelEx(_starting_early(blocks, threads, stream), kernel, parameters, 0))
+        else:
+            checked(cu.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0))
 
     def _clear(self, address: int, nbytes: int) -> None:
         checked(cu.cuMemsetD8Async(address, 0, nbytes, self.context.capture_stream))
+
+
+def _starting_early(blocks: int, threads: int, stream: Any) -> Any:
+    """The settings of a launch that may begin once all blocks of the kernels before it have."""
+    early, settings = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    settings.gridDimX, settings.blockDimX, settings.hStream = blocks, threads, stream
+    settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
+    settings.attrs, settings.numAttrs = [early], 1
+    return settings
 
 
 class ProgramCall:

@@ -1,11 +1,11 @@
 """Products a @ w.T with few rows of `a`, which unpack the codes of `w` in registers.
 
-A warp takes several rows of `w`, and its lanes divide their words among them. `a` is laid out so that the terms
-which meet one code of each lane's word are adjacent.
+A warp takes several rows of `w`, and its lanes divide their words among them. Memory is fastest if each lane
+loads four words at a time. Prefetching into the second-level cache only slows it down.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
@@ -13,32 +13,43 @@ from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.quantized import Decoder
 from ferrule.core import dims
 from ferrule.core.dims import Dim
+from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
+from ferrule.ir.elementwise import Cast
 from ferrule.ir.layout import Place
+from ferrule.ir.leaves import Input
 from ferrule.ir.matmul import swap
+from ferrule.ir.products import source_of, unconverted
 from ferrule.ir.quantized import Packing
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import pad, reshape
+from ferrule.ir.views import Slice, pad, reshape
 from ferrule.lang import kernel as lang
+from ferrule.lang.convert import from_memory
 from ferrule.lang.indexing import Guards
-from ferrule.lang.math import fma, spread_totals
+from ferrule.lang.math import dot, spread_totals
 
 FEW_ROWS, TILE_ROWS = 32, 4
 WIDEST, WARPS_WANTED = 4, 2048  # Rows of `w` in a warp, which are fewer if that leaves too few warps.
-IN_FLIGHT = 16  # Words that a lane loads before it uses any.
+IN_FLIGHT = 32  # Words that a lane loads before it uses any.
+WORDS, HALVES = 4, 8  # What one wide load takes. A caller's own array may not be aligned for it.
 
 
 @dataclass(frozen=True)
 class PackedDots(Scheduled):
-    """The product of activations (rows, codes in a word, words) with the matrix whose parts are the other operands."""
+    """The product of activations with the matrix whose parts are the other operands, taken in runs of `run` words.
+
+    Activations are (rows, runs, terms of a run). Those of 16 bits lie in that order, and take wide loads too. Wider
+    ones would fill too many cache lines that way, so the same term of all runs is adjacent instead.
+    """
 
     packing: Packing
+    run: int
 
     takes_epilogue = True
 
     def infer(self, a: TensorType, codes: TensorType, *others: TensorType) -> TensorType:
-        return replace(a, shape=(a.shape[0], codes.shape[0]))
+        return TensorType((a.shape[0], codes.shape[0]), DataType.FLOAT32)
 
     def work(self, y: Value) -> Dim:
         return y.size * self.packing.length
@@ -49,46 +60,91 @@ def packed_dots(op: QuantizedMatMul, a: Value, parts: Sequence[Value]) -> Value 
     packing, rows = op.packing, a.shape[0]
     if not (op.transposed and packing.is_aligned and dims.at_most(rows, FEW_ROWS)):
         return None
-    whole = pad(a, (0, 0), (rows, packing.words * packing.per_word))
-    dealt = swap(reshape(whole, (rows, packing.words, packing.per_word)))
-    return PackedDots(packing)(*map(Place(), (dealt, *parts)))
+    is_wide = packing.group_size % (WORDS * packing.per_word) == 0 and not isinstance(source_of(parts[0]).op, Input)
+    run = WORDS if is_wide else 1
+    whole, runs = (rows, packing.words * packing.per_word), (rows, packing.words // run, packing.per_word * run)
+    if is_wide and _is_widened(a):
+        a = reshape(_in_memory(pad(unconverted(a), (0, 0), whole)), runs)
+    else:
+        a = swap(Place()(swap(reshape(pad(a, (0, 0), whole), runs))))
+    return PackedDots(packing, run)(a, *map(Place(), parts))
+
+
+def _is_widened(a: Value) -> bool:
+    """Whether `a` was 16-bit floats, in memory that is the program's own."""
+    source = source_of(a)
+    narrow = isinstance(source.op, Cast) and source.operands[0]
+    return bool(narrow and narrow.dtype.is_float and narrow.dtype.bits == 16 and not isinstance(source_of(narrow).op, Input))
+
+
+def _in_memory(x: Value) -> Value:
+    """`x` with rows that are aligned for wide loads. A part of longer rows may be that where it lies."""
+    if isinstance(x.op, Slice) and x.op.steps == (1, 1) and x.op.starts[1] % HALVES == x.operands[0].shape[1] % HALVES == 0:
+        return x.op(Place()(x.operands[0]))
+    return Place()(x)
 
 
 def trace_packed_dots(frame: Frame) -> tuple[Dim, Dim]:
     """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-    k, indexer, group, y = frame.kernel, frame.indexer, frame.group, frame.group.scheduled
-    assert y is not None and isinstance(y.op, PackedDots)
-    packing, (rows, columns) = y.op.packing, y.shape
-    decoder, height, width = Decoder(frame, packing), min(dims.bound(rows), TILE_ROWS), WIDEST
-    while width > 1 and dims.bound(dims.ceildiv(rows, height) * columns) < WARPS_WANTED * width:
-        width //= 2
-    grid = dims.ceildiv(columns, width), dims.ceildiv(rows, height)
-    left, top = (block * side for block, side in zip(indexer.task(grid), (width, height), strict=True))
-    # Those beyond the last repeat it. The epilogue leaves them out.
-    of_a = [dims.minimum(top + row, rows - 1) for row in range(height)]
-    of_w = [dims.minimum(left + column, columns - 1) for column in range(width)]
-
-    def multiply(run: Sequence[tuple[Dim, Guards]]) -> None:
-        loaded = [[decoder.word(row, word, guards) for row in of_w] for word, guards in run]
-        for (word, guards), words in zip(run, loaded, strict=True):
-            for column, (row_of_w, codes) in enumerate(zip(of_w, words, strict=True)):
-                scaling = decoder.scaling(row_of_w, word * packing.per_word // packing.group_size, guards)
-                levels = list(decoder.levels(codes))
-                for row, line in zip(of_a, sums, strict=True):
-                    terms = [frame.operand(0, (row, number, word), guards) for number in range(packing.per_word)]
-                    dot = levels[0] * terms[0]
-                    for level, term in zip(levels[1:], terms[1:], strict=True):
-                        dot = fma(level, term, dot)
-                    line[column].value = scaling.add_to(line[column].value, dot, reduce(add, terms))
-
+    schedule = _Schedule(frame)
+    frame.kernel.await_sources()
     with frame.guarded():
-        zero = k.constant(0, y.dtype, vector=True)
-        sums = [[lang.Variable(zero) for _ in of_w] for _ in of_a]
-        indexer.sweep(packing.words, min(max(IN_FLIGHT // (width * height), 1), frame.grid.vectors), multiply)
-        totals = [total.value for line in sums for total in line]
-        (total,) = spread_totals(totals)
-        lane = indexer.lane.dim
-        row, column = top + lane // width, left + lane % width
-        guards = (len(totals) - 1 - lane, rows - 1 - row, columns - 1 - column)
-        frame.store(group.stores, [Spot(place_of(y.shape, (row, column)), guards, {group.supplied: total})])
-    return dims.product(grid), y.op.work(y)
+        schedule.trace()
+    return dims.product(schedule.grid), schedule.op.work(schedule.result)
+
+
+class _Schedule:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.indexer = frame, frame.indexer
+        result = frame.group.scheduled
+        assert result is not None and isinstance(result.op, PackedDots)
+        self.result, self.op, self.decoder = result, result.op, Decoder(frame, result.op.packing)
+        self.terms = self.op.run * self.op.packing.per_word
+        rows, columns = result.shape
+        height, width = min(dims.bound(rows), TILE_ROWS), WIDEST
+        while width > 1 and dims.bound(dims.ceildiv(rows, height) * columns) < WARPS_WANTED * width:
+            width //= 2
+        self.grid = dims.ceildiv(columns, width), dims.ceildiv(rows, height)
+        across, down = self.indexer.task(self.grid)
+        self.top, self.left = down * height, across * width
+        # Those beyond the last repeat it. The epilogue leaves them out.
+        self.rows = [dims.minimum(self.top + row, rows - 1) for row in range(height)]
+        self.columns = [dims.minimum(self.left + column, columns - 1) for column in range(width)]
+
+    def trace(self) -> None:
+        frame, y, lane, width = self.frame, self.result, self.indexer.lane.dim, len(self.columns)
+        count = len(self.rows) * width
+        sums = [lang.Variable(frame.kernel.constant(0, y.dtype, vector=True)) for _ in range(count)]
+        in_flight = min(max(IN_FLIGHT // (count * self.op.run), 1), frame.grid.vectors)
+        self.indexer.sweep(y.operands[0].shape[1], in_flight, lambda runs: self._multiply(sums, runs))
+        (total,) = spread_totals([total.value for total in sums])
+        row, column = self.top + lane // width, self.left + lane % width
+        guards = (count - 1 - lane, y.shape[0] - 1 - row, y.shape[1] - 1 - column)
+        frame.store(frame.group.stores, [Spot(place_of(y.shape, (row, column)), guards, {frame.group.supplied: total})])
+
+    def _multiply(self, sums: Sequence[lang.Variable], runs: Sequence[tuple[Dim, Guards]]) -> None:
+        decoder, size = self.decoder, self.op.packing.group_size
+        words = [[self._codes(column, at, guards) for column in self.columns] for at, guards in runs]
+        scalings = [[decoder.scaling(x, at * self.terms // size, guards) for x in self.columns] for at, guards in runs]
+        for (at, guards), *loaded in zip(runs, words, scalings, strict=True):
+            for number, (codes, scaling) in enumerate(zip(*loaded, strict=True)):
+                levels = [level for word in codes for level in decoder.levels(word)]
+                for row, total in zip(self.rows, sums[number :: len(self.columns)], strict=True):
+                    terms = self._activations(row, at, guards)
+                    total.value = scaling.add_to(total.value, dot(levels, terms), reduce(add, terms))
+
+    def _codes(self, column: Dim, run: Dim, guards: Guards) -> list[lang.Value]:
+        if self.op.run == 1:
+            return [self.decoder.word(column, run, guards)]
+        first = self.frame.address(self.decoder.numbers.codes, (column, run * WORDS))
+        return first.load_words(1, self.indexer.mask(guards), once=True)
+
+    def _activations(self, row: Dim, run: Dim, guards: Guards) -> list[lang.Value]:
+        dtype = self.result.operands[0].dtype
+        if dtype is DataType.FLOAT32:
+            return [self.frame.operand(0, (row, run, term), guards) for term in range(self.terms)]
+        starts = (self.frame.address(0, (row, run, first)) for first in range(0, self.terms, HALVES))
+        words = [word for start in starts for word in start.load_words(self.terms // HALVES, self.indexer.mask(guards))]
+        if dtype is DataType.BFLOAT16:
+            return [half.bitcast(DataType.FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
+        return [from_memory(half.cast(DataType.UINT16), dtype) for word in words for half in (word, word >> 16)]
