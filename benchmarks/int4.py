@@ -12,7 +12,6 @@ from benchmarks.workers import Worker
 from ferrule.ir.quantized import Parts
 from ferrule.quantization.array import assemble
 
-
 GPU_ROUNDS = 8  # One would take little longer than a call does.
 
 
@@ -161,4 +160,9 @@ def print_table(machine: Machine, pace: Pace, **sizes: int) -> None:
                 raise DisagreementError(f"with {activations} activations, the results differ by {error:.2g}.")
             result = compare(ours, {name: theirs}, pace)
         times = (report.milliseconds(seconds / chain.sets / chain.rounds) for seconds in (result.ours, result.theirs))
-        report.row(activations, *times, f"{result.ratio:.2f}", f"{chain.nbytes * chain.sets * chain.rounds / result.ours / 1e9:.0f}")
+        report.row(
+            activations,
+            *times,
+            f"{result.ratio:.2f}",
+            f"{chain.nbytes * chain.sets * chain.rounds / result.ours / 1e9:.0f}",
+        )

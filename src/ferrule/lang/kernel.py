@@ -159,7 +159,9 @@ class Pointer:
         What is read only `once` does not displace anything from the caches.
         """
         k = self.address.kernel
-        run = self.as_type(DataType.UINT32)._read("stream_words" if once else "load_words", (k.index(stride),), True, mask)
+        run = self.as_type(DataType.UINT32)._read(
+            "stream_words" if once else "load_words", (k.index(stride),), True, mask
+        )
         return [k.pure("word", (run,), DataType.UINT32, True, number) for number in range(4)]
 
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:

@@ -74,12 +74,18 @@ def _is_widened(a: Value) -> bool:
     """Whether `a` was 16-bit floats, in memory that is the program's own."""
     source = source_of(a)
     narrow = isinstance(source.op, Cast) and source.operands[0]
-    return bool(narrow and narrow.dtype.is_float and narrow.dtype.bits == 16 and not isinstance(source_of(narrow).op, Input))
+    return bool(
+        narrow and narrow.dtype.is_float and narrow.dtype.bits == 16 and not isinstance(source_of(narrow).op, Input)
+    )
 
 
 def _in_memory(x: Value) -> Value:
     """`x` with rows that are aligned for wide loads. A part of longer rows may be that where it lies."""
-    if isinstance(x.op, Slice) and x.op.steps == (1, 1) and x.op.starts[1] % HALVES == x.operands[0].shape[1] % HALVES == 0:
+    if (
+        isinstance(x.op, Slice)
+        and x.op.steps == (1, 1)
+        and x.op.starts[1] % HALVES == x.operands[0].shape[1] % HALVES == 0
+    ):
         return x.op(Place()(x.operands[0]))
     return Place()(x)
 
