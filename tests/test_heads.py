@@ -1,7 +1,9 @@
 """The heads of attention are views of wider rows, and a CPU's products read and write them in place."""
 
-import torch
+from functools import partial
+
 from harness import Case, Named, check, normal
+from torch.nn import functional
 
 import ferrule as fr
 
@@ -13,10 +15,8 @@ def attend(attention, x, *weights):
 
 def test_values_and_gradients(device):
     inputs = [normal(Named("batch", 3), Named("length", 7), 128), *[normal(128, 128, deviation=0.1)] * 4]
-    theirs = torch.nn.functional.scaled_dot_product_attention
-    check(
-        Case("heads", lambda *xs: attend(fr.layers.Attention(), *xs), lambda *xs: attend(theirs, *xs), inputs), device
-    )
+    ours, theirs = (partial(attend, f) for f in (fr.layers.Attention(), functional.scaled_dot_product_attention))
+    check(Case("heads", ours, theirs, inputs), device)
 
 
 def test_only_the_keys_are_copied():

@@ -77,9 +77,11 @@ def number(value: Value, depth: int = NUMBER_DEPTH) -> float | None:
         if not moves(value):
             break
         (value,) = value.operands
-    if isinstance(value.op, Literal | Constant) and value.size == 1:
+    if any(extent != 1 for extent in value.shape):
+        return None
+    if isinstance(value.op, Literal | Constant):
         return float(value.op.reference().item())
-    if not (depth and isinstance(value.op, Elementwise | Cast) and value.size == 1):
+    if not (depth and isinstance(value.op, Elementwise | Cast)):
         return None
     numbers = [number(x, depth - 1) for x in value.operands]
     if None in numbers:
