@@ -32,11 +32,12 @@ class _Block(NamedTuple):
 def _fields(x: HostArray, bits: int, run: int) -> HostArray:
     """The bit fields of each `run` of bytes in the rows of `x`: first the lowest of every byte, then the next."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return ((x.reshape(len(x), -1, 1, run) >> shifts) & (2**bits - 1)).reshape(len(x), -1)
+    return np.reshape((x.reshape(len(x), -1, 1, run) >> shifts) & (2**bits - 1), (len(x), -1))
 
 
 def _five_bits(high: HostArray, low: HostArray) -> HostArray:
-    return _fields(low, 4, 16) | ((high[:, None] >> np.arange(32, dtype=np.uint32)) & 1).astype(np.uint8) << 4
+    fifths = (high[:, None] >> np.arange(32, dtype=np.uint32)) & 1
+    return np.asarray(_fields(low, 4, 16) | fifths << 4, np.uint8)
 
 
 def _k_parts(codes: HostArray, d: HostArray, dmin: HostArray, packed: HostArray) -> Parts[HostArray]:

@@ -188,8 +188,8 @@ class _Schedule:
                         for row in rows:
                             terms = field(row, word * rounding.planes + plane // halves)
                             for vector, unsigned in enumerate(planes):
-                                dot = dots[row, vector, plane % halves]
-                                dot.value = dot.value.add_byte_products(unsigned, terms)
+                                running = dots[row, vector, plane % halves]
+                                running.value = running.value.add_byte_products(unsigned, terms)
             for row, line in enumerate(sums):
                 scale, plain = (field(row, rounding.words + number).bitcast(FLOAT) for number in range(2))
                 for vector, (total, scaling) in enumerate(zip(line, scalings, strict=True)):
