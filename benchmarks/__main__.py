@@ -67,7 +67,9 @@ def main() -> None:
     if names[0] == "kernels":
         from benchmarks import kernels
 
-        kernels.print_table(names[1:], machine)
+        if not (rows := kernels.matching(names[1:], machine)):
+            parser.error(f"no row of the kernels' table contains {' or '.join(names[1:])}")
+        kernels.print_table(rows, machine)
         return
     pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
     if workloads := {name: WORKLOADS[name] for name in names if name in WORKLOADS}:

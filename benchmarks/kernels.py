@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from threadpoolctl import threadpool_limits
 import ferrule as fr
 from benchmarks import report
 from benchmarks.sides import DisagreementError
-from benchmarks.timing import Contender, Machine, Pace, summarize
+from benchmarks.timing import Comparison, Contender, Machine, Pace, summarize
 from ferrule import kernels as k
 
 PACE = Pace(rounds=3, block=0.04, pause=0.01)
@@ -129,13 +128,13 @@ class Bench:
         return contender.block(pace.block)
 
     def bandwidth(self, pace: Pace) -> float:
-        """Bytes read and written in a second by the faster of PyTorch's copy and its product with a number."""
+        """Bytes read and written in a second in the best block of PyTorch's copy or its product with a number."""
         x, y = (torch.as_tensor(self.floats(self.side, self.side)) for _ in range(2))
         trials = [lambda: y.copy_(x), lambda: torch.mul(x, 2, out=y)]
-        return 2 * x.nbytes / min(median(self.seconds(work, pace) for _ in range(pace.rounds)) for work in trials)
+        return 2 * x.nbytes / min(self.seconds(work, pace) for work in trials for _ in range(pace.rounds))
 
 
-def compare(bench: Bench, name: str, row: Row, pace: Pace) -> Any:
+def compare(bench: Bench, name: str, row: Row, pace: Pace) -> Comparison:
     ours, theirs = torch.from_dlpack(row.ours()), torch.as_tensor(row.theirs())
     if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= TOLERANCE * theirs.abs().max():
         raise DisagreementError(f"{name}: the two sides differ.")
@@ -148,18 +147,20 @@ def compare(bench: Bench, name: str, row: Row, pace: Pace) -> Any:
     return summarize(times[0], {"": times[1]})
 
 
-def print_table(words: Sequence[str], machine: Machine, pace: Pace = PACE) -> None:
-    """The rows whose names contain one of `words`, or all."""
+def matching(words: Sequence[str], machine: Machine) -> list[str]:
+    return [name for name in Bench(machine).rows() if any(word in name for word in words or [""])]
+
+
+def print_table(names: Sequence[str], machine: Machine, pace: Pace = PACE) -> None:
     torch.set_num_threads(machine.threads)
     bench, peer = Bench(machine), "PyTorch" if machine.is_gpu else "NumPy"
     bandwidth = bench.bandwidth(pace)
     report.heading("Array kernel", "Ferrule, us", f"{peer}, us", "Times faster", "Share of bandwidth")
     with threadpool_limits(machine.threads, "blas"):
-        for name, make in bench.rows().items():
-            if any(word in name for word in words or [""]):
-                times = compare(bench, name, row := make(), pace)
-                share = f"{row.nbytes / times.ours / bandwidth:.0%}" if row.nbytes else ""
-                report.row(name, f"{times.ours * 1e6:,.1f}", f"{times.theirs * 1e6:,.1f}", f"{times.ratio:.2f}", share)
+        for name in names:
+            times = compare(bench, name, row := bench.rows()[name](), pace)
+            share = f"{row.nbytes / times.ours / bandwidth:.0%}" if row.nbytes else ""
+            report.row(name, f"{times.ours * 1e6:,.1f}", f"{times.theirs * 1e6:,.1f}", f"{times.ratio:.2f}", share)
     print(
         f"\nBandwidth, read and written: {bandwidth / 1e9:,.1f} GB/s. Large arrays hold {bench.side}^2 float32 values."
     )

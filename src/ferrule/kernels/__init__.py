@@ -1,5 +1,6 @@
 """Array kernels: the layer below the graph. docs/kernels.md is their manual."""
 
+from ferrule.core.dtypes import ALTERNATE_ENCODING_BIT, COMPLEX_BIT, FLOAT_BIT, NORMALIZED_BIT, SIGNED_BIT
 from ferrule.kernels.array import Array
 from ferrule.kernels.choices import Aliasing, ChannelFormat, EdgeMode, KernelOptions, QuantizationScheme
 from ferrule.kernels.commands import CommandBuffer, CommandBufferStatus, Encoder
@@ -34,7 +35,12 @@ from ferrule.kernels.user import UserKernel
 from ferrule.kernels.window import Window
 
 __all__ = [
+    "ALTERNATE_ENCODING_BIT",
+    "COMPLEX_BIT",
+    "FLOAT_BIT",
+    "NORMALIZED_BIT",
     "NO_CLIP",
+    "SIGNED_BIT",
     "AffineDequantize",
     "AffineInt4Dequantize",
     "AffineQuantizationDescriptor",

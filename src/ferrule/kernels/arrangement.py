@@ -107,7 +107,7 @@ def _phantom(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> 
 def overlap(a: Arrangement, a_address: int, b: Arrangement, b_address: int) -> bool:
     """Whether two arrays share an element, or are so entangled that this cannot be ruled out."""
     try:
-        return np.shares_memory(a.in_bits(a_address), b.in_bits(b_address), max_work=MOST_WORK)
+        return np.shares_memory(a.in_bits(a_address), b.in_bits(b_address), max_work=MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -68,7 +68,7 @@ class Array(results.Array):
     @staticmethod
     def from_numpy(values: Any, dtype: DataType | str | None = None, *, device: Device | str = "any") -> Array:
         """A contiguous copy of `values`, which may be a list or a scalar too, converted as `Identity` converts."""
-        source = as_array(values if dtype is None or hasattr(values, "__dlpack__") else _on_host(values))
+        source = as_array(values, DataType.FLOAT32 if dtype is None else DataType.FLOAT64)
         array = Array(device, ArrayDescriptor(dtype or source.dtype, source.shape))
         if array.dtype is source.dtype:
             array._write(source._codes())
@@ -136,7 +136,8 @@ class Array(results.Array):
         It shares this array's memory if it can. Otherwise it is a copy, which is encoded in `cmd` if there is one,
         or with `"shall_alias"` it is None. Another type always takes a copy, and a `cmd`.
         """
-        return _copying().view(self, checked_descriptor(descriptor), aliasing, cmd)
+        view: Array | None = _copying().view(self, checked_descriptor(descriptor), aliasing, cmd)
+        return view
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Self:
         """A view of a contiguous array whose element `i` is `offset + sum(i * strides)` elements from its first."""
@@ -228,6 +229,10 @@ class Array(results.Array):
         if self.dtype not in dlpack.ENCODINGS:
             raise BufferError(f"DLPack has no {self.dtype}. Convert the array with fr.kernels.Identity.")
         return super().__dlpack__(**options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has memory of its own."""
+        return _restored, (str(self.device), self.dtype.value, self.shape, self.read_bytes())
 
     def __repr__(self) -> str:
         return (
@@ -344,6 +349,12 @@ class Array(results.Array):
             backend_of(self._device).upload(host.bytes_of(slots, self.dtype), self._span())
 
 
+def _restored(device: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Array:
+    array = Array(device, ArrayDescriptor(dtype, shape))
+    array.write_bytes(data)
+    return array
+
+
 def _copying() -> Any:
     from ferrule.kernels import copying  # It runs a kernel, and kernels are made of arrays.
 
@@ -368,8 +379,7 @@ def over(owner: object, address: Any, arrangement: Arrangement, device: Device =
 def zeros(device: Device, nbytes: int) -> Array:
     backend = backend_of(device)
     memory = allocate_bytes(backend, nbytes)
-    if nbytes:
-        backend.upload(np.broadcast_to(np.uint8(0), nbytes), memory)
+    backend.clear(memory)
     return over(getattr(memory, "owner", memory), backend.address_of(memory), dense(DataType.UINT8, (nbytes,)), device)
 
 
@@ -405,7 +415,7 @@ def shared(source: Any) -> Array | None:
     if isinstance(source, Array):
         return source
     if isinstance(source, np.ndarray):
-        return shared(_on_host(source))
+        return shared(host_array(source, only_real=False))
     if isinstance(source, results.Array):
         data = source._data
     elif hasattr(source, "__dlpack__"):
@@ -420,18 +430,14 @@ def shared(source: Any) -> Array | None:
     return over(data.owner, data.address, arrangement, Device(f"gpu:{data.gpu}"))
 
 
-def _on_host(source: Any) -> HostArray:
-    return np.asarray(source) if np.iscomplexobj(source) else host_array(source)
-
-
-def as_array(source: Any) -> Array:
-    """`source` as an array, which is a copy if it has to be. Python's floats become float32."""
+def as_array(source: Any, floats: DataType = DataType.FLOAT32) -> Array:
+    """`source` as an array, which is a copy if it has to be. Python's floats become `floats`."""
     if (array := shared(source)) is not None:
         return array
-    values = _on_host(source)
+    values = host_array(source, only_real=False)
     if not hasattr(source, "dtype") and values.dtype.kind in "fc":
         with np.errstate(over="ignore"):
-            values = values.astype(np.float32 if values.dtype.kind == "f" else np.complex64)
+            values = values.astype(floats.numpy if values.dtype.kind == "f" else np.complex64)
     array = Array(CPU, ArrayDescriptor(DataType(values.dtype), values.shape))
     array._write(values.astype(array.dtype.numpy).view(array.dtype.carrier.numpy), wait=False)
     return array

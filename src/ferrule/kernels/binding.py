@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ferrule.core import dims
+from ferrule.backends.cpu.memory import address_of
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ShapeError
@@ -36,7 +37,8 @@ MOST_PLANS = MOST_BINDINGS = 256
 UNALIGNED_BYTES = 2**16  # Up to this size, aligning a result on the CPU takes longer than it saves.
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """Where, and under which settings, kernels run."""
 
     device: Device
@@ -44,29 +46,34 @@ class Place(NamedTuple):
     threads: int
     settings: Settings
 
+    def plan(self, function: Function, stored: Sequence[int] = ()) -> DirectPlan:
+        return DirectPlan(function, self.backend, self.threads, self.settings, stored)
+
 
 class Binding:
     """A kernel's plan at the sizes of one call. `run` takes the addresses of the sources and of the `result`."""
 
     def __init__(self, run: Run, sources: Sequence[Arrangement], result: Arrangement, place: Place) -> None:
-        self.run, self.result, self._place = run, result, place
+        self.run, self.result, self._device, self._backend = run, result, place.device, place.backend
         self.spans = [source.span for source in sources]
         self.span = result.span
-        self._is_small = place.backend.gpu is None and self.span[1] <= UNALIGNED_BYTES
+        self._is_packed = result.dtype.bits < 8
+        self._is_small = place.backend.gpu is None and self.span[1] <= UNALIGNED_BYTES and not self._is_packed
 
     def allocate(self) -> Array:
         """A destination with arbitrary contents, except that any spare bits are 0."""
-        (device, backend, *_), nbytes = self._place, self.span[1]
-        memory = np.empty(nbytes, np.uint8) if self._is_small else allocate_bytes(backend, nbytes)
-        array = over(getattr(memory, "owner", memory), backend.address_of(memory), self.result, device)
-        if self.result.dtype.bits < 8 and nbytes:
-            backend.upload(np.zeros(1, np.uint8), array._view(dense(DataType.UINT8, (1,)), nbytes - 1)._span())
-        return array
+        if self._is_small:
+            small = np.empty(self.span[1], np.uint8)
+            return over(small, address_of(small), self.result)
+        memory = allocate_bytes(self._backend, self.span[1])
+        if self._is_packed:
+            self._backend.clear(memory)
+        return over(getattr(memory, "owner", memory), self._backend.address_of(memory), self.result, self._device)
 
 
 @dataclass(frozen=True)
 class _Variant:
-    """All that a plan depends on. `kernel` is compared by its `key`."""
+    """All that a plan depends on. `key` is that of the generalized kernel."""
 
     key: Hashable
     sources: tuple[Access, ...]
@@ -102,7 +109,7 @@ def _bind(
     if (plan := _plans.pop(variant, None)) is None:
         start = time.perf_counter()
         stored = [number for number, source in enumerate(sources) if source.stored]
-        plan = DirectPlan(_function(general, variant), *place[1:], stored)
+        plan = place.plan(_function(general, variant), stored)
         kernel._note(f"compiled {len(plan.program.step)} launches in {time.perf_counter() - start:.3f} s")
     _plans[variant] = plan
     forget_oldest(_plans, MOST_PLANS)
@@ -123,7 +130,7 @@ def _function(kernel: MultiaryKernel, variant: _Variant) -> Function:
     sources = [replace(access, shape=shape) for access, shape in zip(variant.sources, shapes, strict=True)]
     with originating(type(kernel).__name__):
         y = kernel._trace([access.read(number) for number, access in enumerate(sources)]).converted(variant.dtype)
-    inputs, layout = tuple(access.type for access in sources), variant.destination and variant.destination.layout
+    inputs, layout = tuple(access.type for access in sources), variant.destination.layout if variant.destination else None
     function = Function(inputs, (*inputs, y.type), (y,), precision=kernel._precision)
     if function.checks:  # As a state, the destination is written only if they all hold.
         last = len(inputs)
@@ -166,4 +173,4 @@ def _packers(shape: Shape, dtype: DataType, place: Place) -> list[DirectPlan]:
         Function((unpacked.type,), (), (unpacked.read(0).value,)),
         Function((words,), (), (cast(packed, DataType.UINT8),)),
     )
-    return [DirectPlan(function, *place[1:]) for function in functions]
+    return list(map(place.plan, functions))

@@ -135,9 +135,7 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
             backward = self._sibling(Backward, {"forward": state._forward, "index": self.source_gradient_index})
             backward._label = self._name
             if self._allocator is not ordinary_allocator:
-                backward._allocator = lambda cmd, descriptor, _, allocate=self._allocator: allocate(
-                    cmd, descriptor, self
-                )
+                backward._allocator = lambda cmd, descriptor, _: self._allocator(cmd, descriptor, self)
             self._memo[key] = backward
             forget_oldest(self._memo, MOST_BINDINGS)
         return backward

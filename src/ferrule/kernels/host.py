@@ -12,14 +12,14 @@ def slots_of(data: HostArray, dtype: DataType) -> HostArray:
     """Every element that the bytes `data` have room for. Sub-byte ones are unsigned, and a copy."""
     if dtype.bits >= 8:
         return data.view(dtype.carrier.numpy)
-    return ((data[:, None] >> np.arange(0, 8, dtype.bits, dtype=np.uint8)) & (2**dtype.bits - 1)).ravel()
+    return np.ravel((data[:, None] >> np.arange(0, 8, dtype.bits, dtype=np.uint8)) & (2**dtype.bits - 1))
 
 
 def bytes_of(slots: HostArray, dtype: DataType) -> HostArray:
     """The inverse of `slots_of`. Spare bits are 0."""
     if dtype.bits >= 8:
         return slots.view(np.uint8)
-    return pack_codes(slots.view(np.uint8)[None] & (2**dtype.bits - 1), dtype.bits)[0]
+    return pack_codes(slots.view(np.uint8)[None] & (2**dtype.bits - 1), dtype.bits).ravel()
 
 
 def codes_among(slots: HostArray, arrangement: Arrangement) -> HostArray:

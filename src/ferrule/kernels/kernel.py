@@ -46,7 +46,8 @@ class Kernel:
     __slots__ = ("__dict__", "_allocator", "_device", "_label", "_memo", "_options", "_threads")
     _sealed: ClassVar[bool] = False
     """Whether the class has no other properties than those that it declares. Subclasses do not inherit this."""
-    _saved_as: ClassVar[str]
+    _saved_as: ClassVar[str] = "Kernel"
+    _defaults: ClassVar[dict[str, Any]] = {}
     _allocator: Allocator
     _device: Device | None
     _label: str | None
@@ -58,6 +59,7 @@ class Kernel:
     def __init_subclass__(cls, *, sealed: bool = False) -> None:
         taken = cls.__qualname__ in CLASSES and CLASSES[cls.__qualname__]._sealed
         cls._sealed, cls._saved_as = sealed, f"{cls.__module__}.{cls.__qualname__}" if taken else cls.__qualname__
+        cls._defaults = {x: found.default for x in dir(cls) if isinstance(found := getattr(cls, x, None), Property)}
         CLASSES[cls._saved_as] = cls
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
@@ -146,6 +148,9 @@ class Kernel:
 
     __copy__ = copy
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
+
     def serialize(self) -> bytes:
         """The class's name, the label, the options and the properties as JSON. The device, the threads and the
         allocator are not saved."""
@@ -171,7 +176,7 @@ class Kernel:
         return self._label or type(self).__name__
 
     def _properties(self) -> dict[str, Any]:
-        return _defaults(type(self)) | vars(self)
+        return self._defaults | vars(self)
 
     def _with(self, **properties: Any) -> Self:
         """A copy with other `properties`, which are not checked."""
@@ -219,11 +224,6 @@ class Kernel:
 _cores = lru_cache(usable_cores)
 
 
-@lru_cache
-def _defaults(kind: type) -> dict[str, Any]:
-    return {name: found.default for name in dir(kind) if isinstance(found := getattr(kind, name, None), Property)}
-
-
 def _is_settable(attribute: object) -> bool:
     return isinstance(attribute, Property) or (isinstance(attribute, property) and attribute.fset is not None)
 
@@ -235,12 +235,12 @@ def _frozen(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _key_of(value: Any) -> Hashable:
+def _key_of(value: Any) -> object:
     if isinstance(value, Kernel):
         return value._key()
     if isinstance(value, tuple):
         return tuple(map(_key_of, value))
-    return (type(value), repr(value)) if isinstance(value, int | float | complex) else value  # type: ignore[no-any-return]
+    return (type(value), repr(value)) if isinstance(value, int | float | complex) else value
 
 
 def _describe(kernel: object) -> dict[str, Any]:
@@ -271,12 +271,18 @@ def _defined(name: str) -> type[Kernel]:
     return CLASSES[name]
 
 
+def _is_users(kind: type[Kernel], name: str) -> bool:
+    """Whether a user's class gives `name` a default as a plain attribute."""
+    owner = next(base for base in kind.__mro__ if name in vars(base))
+    return not (owner.__module__.startswith(("ferrule.", "builtins")) or callable(getattr(kind, name)))
+
+
 def _restore(description: Any, find: Callable[[str], type[Kernel]]) -> Kernel:
     kind = find(description["class"])
     kernel = kind.__new__(kind)
     kernel.label, kernel.options = description["label"], description["options"]
     for name, value in description["properties"].items():
-        if callable(getattr(kind, name, None)) or name in Kernel.__slots__:
+        if hasattr(kind, name) and not isinstance(getattr(kind, name), Property) and not _is_users(kind, name):
             raise ValueError(f"{name!r} is not a property")
         setattr(kernel, name, from_json(value, partial(_restore, find=find)))
     return kernel

@@ -74,7 +74,7 @@ class MultiaryKernel(MultiaryBase):
                 if destination is not None:
                     raise ArgumentError("a kernel on a graph's tensors returns a tensor, and takes no destination.")
                 return kernel._add_node(parts)
-        if self._allocator is not ordinary_allocator or int(self._options) & GROUPED:
+        if self._allocator is not ordinary_allocator or self._options._value_ & GROUPED:
             cmd = CommandBuffer(self.device)
             result = self.encode(cmd, sources, destination)
             result._check_host_access()
@@ -241,7 +241,7 @@ class MultiaryKernel(MultiaryBase):
         else:
             result = self._admit_destination(destination, cmd)
             binding = self._binding(arrangements, result._arrangement)
-            if not int(self._options) & UNCHECKED:
+            if not self._options._value_ & UNCHECKED:
                 self._check_apart(arrays, result, binding)
         arrays.append(result)
         run = binding.run

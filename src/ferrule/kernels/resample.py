@@ -42,11 +42,11 @@ class ResampleMode(Choice):
 
 
 class _Sweep(NamedTuple):
-    """Along one axis, `count` of the result's `length` pixels are written, from `first` on."""
+    """Along one axis, `written` of the result's `length` pixels are written, from `first` on."""
 
     length: Dim
     first: Dim
-    count: Dim
+    written: Dim
     offset: Dim
     scale: Any
     """None to stretch the source over those pixels."""
@@ -109,7 +109,7 @@ class Resample(UnaryKernel, sealed=True):
             if length is None and scale not in (None, 1) and not isinstance(extent, int):
                 raise ShapeError(f"the named axis {extent} cannot be scaled by {scale}. Give the result's shape.")
             if length is None:
-                length = extent if scale in (None, 1) else math.floor(extent * scale + 0.5)
+                length = extent if scale is None or scale == 1 else math.floor(dims.bound(extent) * scale + 0.5)
             first = dims.minimum(max(int(start), 0), length)
             last = length if start + size >= dims.OPEN else dims.minimum(max(int(start + size), 0), length)
             sweeps.append(_Sweep(length, first, last - first, offset, scale, translate))
@@ -126,7 +126,7 @@ class Resample(UnaryKernel, sealed=True):
             raise DataTypeError(f"an image holds floats or normalized numbers, but got {source.dtype}.")
         x, sweeps = as_float(source.numbers()), self._sweeps or self._sweep(source.shape)
         fill = scalar(self.edge_value if self.edge_mode is EdgeMode.CONSTANT else 0, x.dtype)
-        x = take_with_edges(x, positions((sweeps[0].count,), 0) + sweeps[0].offset, 0, self.edge_mode, fill)
+        x = take_with_edges(x, positions((sweeps[0].written,), 0) + sweeps[0].offset, 0, self.edge_mode, fill)
         for axis in (1, 2):
             x = self._sample(x, axis, sweeps[axis], fill)
         x = _with_channels(x, self.shape and self.shape[3])
@@ -142,14 +142,14 @@ class Resample(UnaryKernel, sealed=True):
             whole = cast(each.maximum(each.minimum(place, FARTHEST), -FARTHEST), DataType.INT64)
             return take_with_edges(x, Keep()(whole), axis, self.edge_mode, fill)
 
-        stretch = real(sweep.count) / real(dims.maximum(x.shape[axis], 1))
+        stretch = real(sweep.written) / real(dims.maximum(x.shape[axis], 1))
         scale = stretch if sweep.scale is None else scalar(sweep.scale, DataType.FLOAT64)
-        pixels = cast(positions((sweep.count,), 0), DataType.FLOAT64)
+        pixels = cast(positions((sweep.written,), 0), DataType.FLOAT64)
         index = (pixels + 0.5 - scalar(sweep.translate, DataType.FLOAT64)) / scale - 0.5 + real(sweep.offset)
         if self.mode is ResampleMode.NEAREST:
             return tap(each.floor(index + 0.5))
         before = each.floor(index)
-        share = reshape(Keep()(cast(index - before, x.dtype)), (sweep.count, *(1,) * (3 - axis)))
+        share = reshape(Keep()(cast(index - before, x.dtype)), (sweep.written, *(1,) * (3 - axis)))
         # An infinity that has no share adds no NaN.
         return tap(before) * (1 - share) + where(share > 0, tap(before + 1) * share, 0)
 
@@ -162,7 +162,7 @@ class Resample(UnaryKernel, sealed=True):
                 f"the destination holds {destination.dtype}, but channel_format is {self.channel_format}."
             )
         for axis, sweep in enumerate(self._sweep(destination.shape)):
-            destination = destination.sliced(axis, dims.evaluate(sweep.first, {}), dims.evaluate(sweep.count, {}))
+            destination = destination.sliced(axis, dims.evaluate(sweep.first, {}), dims.evaluate(sweep.written, {}))
         return self._with(clip_rect=NO_CLIP, shape=destination.shape), destination
 
     def _generalize(self, unknowns: Unknowns, shapes: Sequence[tuple[int, ...]]) -> tuple[Self, Sequence[Shape]]:

@@ -21,7 +21,7 @@ from ferrule.runtime.plan import Site
 from ferrule.target.backend import Data, DeviceArray
 
 
-def host_array(source: Any) -> HostArray:
+def host_array(source: Any, *, only_real: bool = True) -> HostArray:
     """`source` as a NumPy array of one of Ferrule's types, without a copy if it is one already."""
     if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray | Array):
         source = dlpack.consume(source, None, None)
@@ -31,7 +31,7 @@ def host_array(source: Any) -> HostArray:
         array = np.asarray(source)
     except (TypeError, ValueError) as error:
         raise DataTypeError(f"expected an array of numbers, but got a {type(source).__name__}: {error}") from error
-    if array.dtype.kind in "OSUMmc":
+    if array.dtype.kind in "OSUMm" or (only_real and array.dtype.kind == "c"):
         raise DataTypeError(f"expected an array of real numbers, but got a {type(source).__name__} of {array.dtype}.")
     return array
 

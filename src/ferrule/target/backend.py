@@ -152,6 +152,9 @@ class Backend(Protocol):
     def address_of(self, array: Any) -> int:
         """Where the first element of an array on this device is."""
 
+    def clear(self, array: Any) -> None:
+        """Fill an array from `allocate` with zeros."""
+
     def upload(self, source: HostArray, destination: Any) -> None:
         """Copy an array with any strides into one from `allocate` of the same shape and type."""
 

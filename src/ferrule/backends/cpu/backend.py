@@ -82,6 +82,9 @@ class CpuBackend:
 
     address_of = staticmethod(memory.address_of)
 
+    def clear(self, array: HostArray) -> None:
+        array.fill(0)
+
     def upload(self, source: HostArray, destination: HostArray) -> None:
         destination[...] = source
 

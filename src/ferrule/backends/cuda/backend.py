@@ -44,6 +44,12 @@ class CudaBackend:
     def address_of(self, array: DeviceArray) -> int:
         return array.address
 
+    def clear(self, array: DeviceArray) -> None:
+        with self.context:
+            nbytes = math.prod(array.shape) * array.dtype.itemsize
+            checked(cu.cuMemsetD8Async(array.address, 0, nbytes, self.context.stream))
+            checked(cu.cuStreamSynchronize(self.context.stream))
+
     def upload(self, source: HostArray, destination: DeviceArray) -> None:
         dense = np.ascontiguousarray(source)
         with self.context:
