@@ -72,8 +72,8 @@ class Runner:
         self._layer_profile: dict[str, float] = {}
         self._freezes, self._premises = -1, list[object]()
         self._made: dict[Hashable, Routine] = {}
-        self._plain: Routine | None = None
-        """The main routine, while a call of it is all that `execute` has to do."""
+        self._plain: Callable[[Inputs], Outcome] | None = None
+        """What runs the main routine, while a call of it is all that `execute` has to do."""
 
     @property
     def graph(self) -> Graph:
@@ -226,7 +226,7 @@ class Runner:
             return given
         return {**feeds.held(needed), **self._links.offered(given, needed), **given}
 
-    def _allow_plain(self, routine: Routine) -> None:
+    def _allow_plain(self, routine: Callable[[Inputs], Outcome]) -> None:
         """Let `execute` go straight to `routine`, if nothing has to be done around it."""
         feeds, links = self._feeds, self._links
         if self._options <= PLAIN and not (feeds.bound or feeds.fixed or links.keeps or links.sources):

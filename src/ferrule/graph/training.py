@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ferrule.core.arguments import flag, integer
@@ -97,8 +98,9 @@ class TrainingGraph(Runner):
     @learning_rate.setter
     def learning_rate(self, learning_rate: LearningRate) -> None:
         with self._locked():
+            if self._updater.scheduled != callable(learning_rate):
+                self._plain = None
             self._updater.set_rate(learning_rate)
-            self._plain = None if self._updater.scheduled else self._plain
 
     @property
     def applies_gradient_clipping(self) -> bool:
@@ -334,8 +336,10 @@ class TrainingGraph(Runner):
             routine = self._routine(drafts.step, check_numerics=request.check_numerics)
             if self._updater.scheduled:
                 self._updater.write_rate()
-            elif not request.check_numerics:
-                self._allow_plain(routine)
+            if not request.check_numerics:
+                self._allow_plain(
+                    partial(self._updater.scheduled_step, routine) if self._updater.scheduled else routine
+                )
             return named(self._perform(routine, inputs, request))
 
     def _accumulate(self, inputs: Inputs, request: Request) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from ferrule.graph.lowering import Lowering
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import LearningRate, Optimizer, Step, checked_rate
 from ferrule.graph.parameters import Weight
+from ferrule.graph.routine import Inputs, Outcome, Routine
 from ferrule.graph.scaling import LossScale
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.elementwise import where
@@ -88,6 +89,11 @@ class Updater:
 
     def write_rate(self) -> None:
         self._rate.overwrite(np.array(self.current_rate()))
+
+    def scheduled_step(self, step: Routine, inputs: Inputs) -> Outcome:
+        with self._graph._locked():
+            self.write_rate()
+            return step(inputs)
 
     def slot(self, weight: Weight, name: str) -> Storage:
         stored = weight.storage

@@ -87,10 +87,11 @@ class Storage:
         with self.guard.held:
             truth = self.truth
             if truth is None:
-                return self.write(values)
-            self.settle(truth, self._clock)
-            self._clock.ticks += 1
-            truth.backend.upload(truth.layout.pack(values), truth.data)
+                self.write(values)
+            self._enrol(self._clock)
+            if truth is not None:
+                self._clock.ticks += 1
+                truth.backend.upload(truth.layout.pack(values), truth.data)
 
     def has_replica(self, backend: Backend, layout: Layout) -> bool:
         return (backend, layout) in self._replicas
@@ -119,9 +120,13 @@ class Storage:
         elif writer and truth is not replica:
             truth.version, self._truth = version, replica
             self.guard.visits += 1
-        if writer and writer not in self.clocks:
+        if writer:
+            self._enrol(writer)
+
+    def _enrol(self, writer: Clock) -> None:
+        if writer not in self.clocks:
             # A writer that is forgotten here comes back before its next run, if it has one.
-            self.clocks = (*self.clocks[1 - MOST_CLOCKS :], writer)
+            version, self.clocks = self.version, (*self.clocks[1 - MOST_CLOCKS :], writer)
             self._base += version - self.version
             self.guard.visits += 1
 
