@@ -226,6 +226,21 @@ def test_array_kernels_on_tensors(export):
     assert_close(results["product"], 2 * tensor @ tensor.mT + 0.5 * tensor[..., :1])
 
 
+def test_imported_operators_on_codes_are_exported_as_they_were(export, tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21]> g (float[n, 2] x) => (float[n, 3] y)
+        <int8[2, 3] w = {1, -2, 3, 40, 5, -6}, int8 zero = {3}> {
+            codes, scale, point = DynamicQuantizeLinear(x)
+            sums = MatMulInteger(codes, w, point, zero)
+            y = DequantizeLinear(sums, scale)
+        }"""
+    )
+    fr.onnx.load(model).save(tmp_path / "graph.safetensors")
+    again, feed = export(fr.Graph.load(tmp_path / "graph.safetensors")), {"x": normal(5, 2)}
+    assert again.operators == [node.op_type for node in model.graph.node]
+    assert_close(again(feed)["y"], *onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed))
+
+
 SCHEMES = {
     "symmetric": (fr.AffineQuantization(4, 32, symmetric=True), True),
     "minima": (fr.AffineQuantization(4, 16), True),

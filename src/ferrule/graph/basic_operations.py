@@ -1,5 +1,7 @@
 """The operations behind tensors' operators and methods, and behind a graph's own generators."""
 
+from typing import Any
+
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType, Number
@@ -28,6 +30,12 @@ def _cast(context: Context, x: Value, *, dtype: str) -> Value:
 @operation("detach")
 def _detach(context: Context, x: Value) -> Value:
     return views.Detach()(x)
+
+
+@operation("known_as")
+def _known_as(context: Context, *sources: Value, present: tuple[bool, ...], **operator: Any) -> tuple[Value, ...]:
+    """Its first sources, which an ONNX operator would compute from the `present` others. Only export heeds that."""
+    return sources[: len(sources) - sum(present)]
 
 
 @operation("matmul")

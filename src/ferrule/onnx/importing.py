@@ -16,6 +16,7 @@ from ferrule.core.errors import FerruleError, FileFormatError, UnsupportedError,
 from ferrule.graph.graph import Graph
 from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
+from ferrule.onnx import integer_operators
 from ferrule.onnx.bodies import Attributes, bound, standard_body
 from ferrule.onnx.element_types import CODES, NARROW
 from ferrule.onnx.faults import validating
@@ -146,6 +147,8 @@ class Importer:
         if isinstance(meaning, Operator):
             wanted = tuple(bool(output) and output in scope.needed for output in node.output)
             results = self._apply(meaning, Call(self, name, opset, wanted, scope), sources, attributes)
+            if node.op_type in integer_operators.OPERATORS and not domain_of(node):
+                return self._remembered(node.op_type, name, sources, attributes, results)
             if results is not STANDARD_BODY:
                 return results
             meaning = schema_of(domain_of(node), node.op_type, opset)
@@ -155,6 +158,14 @@ class Importer:
                 meaning = standard_body(meaning, opset, node, types, attributes)
             check_supported(meaning.node, {**scope.opsets, **opsets_of(meaning.opset_import)}, self.functions)
         return self._expand(meaning, name, sources, attributes, scope)
+
+    def _remembered(
+        self, kind: str, name: str, sources: Sources, attributes: Attributes, results: Any
+    ) -> Sequence[Any]:
+        if any(x in self._narrow for x in (*sources, *results)) or any(y in self.folder.constants for y in results):
+            return list(results)
+        with self.graph._within(name, True):
+            return integer_operators.remembered(kind, sources, {k: _value(a) for k, a in attributes.items()}, results)
 
     def _source(self, name: str, scope: Scope) -> Tensor | None:
         if name and name not in scope.values:

@@ -12,6 +12,7 @@ import numpy as np
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, Number
 from ferrule.ir.leaves import constant, literal
+from ferrule.ir.parts import Part
 from ferrule.ir.value import Value
 from ferrule.ir.views import full, reshape
 from ferrule.layers.sliding import axis_settings
@@ -19,6 +20,7 @@ from ferrule.layers.sources import floats
 from ferrule.onnx.exporting.operators import computed, integers, operator, shaped
 from ferrule.onnx.exporting.reductions import reduced
 from ferrule.onnx.exporting.windows import sliding_attributes
+from ferrule.onnx.integer_operators import OPERATORS
 
 Rule = TypeVar("Rule", bound=Callable[..., Value | tuple[Value, ...] | None])
 OPERATION_RULES: dict[str, Callable[..., Value | tuple[Value, ...] | None]] = {}
@@ -140,3 +142,14 @@ def _reduce(y: Value, x: Value, *, function: str, axes: tuple[int, ...], keepdim
 @operation_rule("running")
 def _running(y: Value, x: Value, *, function: str, axis: int) -> Value | None:
     return reduced("ReduceProd", x, [axis]) if function == "prod" and x.dtype.is_float else None
+
+
+@operation_rule("known_as")
+def _known_as(y: Value, *sources: Value, present: tuple[bool, ...], **described: Any) -> tuple[Value, ...] | None:
+    if described["operator"] not in OPERATORS:
+        return None
+    count = len(sources) - sum(present)
+    results, given = [x.type for x in sources[:count]], iter(sources[count:])
+    operands = (next(given) if there else None for there in present)
+    node = operator(described["operator"], results, *operands, **dict(described["attributes"]))
+    return tuple(Part(index, result)(node) for index, result in enumerate(results)) if count > 1 else (node,)
