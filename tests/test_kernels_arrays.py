@@ -186,7 +186,9 @@ def test_overlap_is_judged_element_by_element(device):
     generator, identity, refused = np.random.default_rng(0), k.Identity(device=device), 0
     for dtype in ["int4", "float32"] * 40:
         whole = view(generator, draw(generator, (40,), dtype), device, "contiguous").parent
-        source, destination = (whole.as_strided((3, 2), generator.integers(-4, 5, 2).tolist(), generator.integers(12, 28)) for _ in "sd")
+        source, destination = (
+            whole.as_strided((3, 2), generator.integers(-4, 5, 2).tolist(), generator.integers(12, 28)) for _ in "sd"
+        )
         written, expected = places(destination).ravel().tolist(), np.array(whole)
         if len({*written}) < len(written) or not {*written}.isdisjoint(places(source).flat):
             with pytest.raises(fr.ArgumentError, match="Identity: the destination overlaps"):

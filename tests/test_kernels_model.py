@@ -95,7 +95,9 @@ def test_an_allocator_makes_the_destination(device):
         descriptor.prefer_packed_rows = False
         return k.Array(cmd.device, descriptor)
 
-    identity, gradient = (kind(device=device, destination_allocator=padded) for kind in (k.Identity, k.IdentityGradient))
+    identity, gradient = (
+        kind(device=device, destination_allocator=padded) for kind in (k.Identity, k.IdentityGradient)
+    )
     y, state = identity(A, return_state=True)
     dx = gradient(A, source_gradient=y, state=state)
     assert (y.strides, dx.strides, calls, dx.numpy().tolist()) == ((4, 1), (4, 1), [identity, gradient], A.tolist())
@@ -126,14 +128,17 @@ def test_each_option_has_its_effect(monkeypatch, capsys):
         return compile_function(function, buckets, compiler, settings)
 
     monkeypatch.setattr(direct, "compile_function", spy)
-    assert_same(k.MatrixMultiplication(device="cpu", options=["allow_reduced_precision", "disable_internal_tiling"])(A, A), A @ A)
+    assert_same(
+        k.MatrixMultiplication(device="cpu", options=["allow_reduced_precision", "disable_internal_tiling"])(A, A),
+        A @ A,
+    )
     assert seen == [("tf32", True)]
 
 
 def configured():
     region = k.Region(k.Origin(1, 2), k.Size(3, 4))
     return [
-        k.MatrixMultiplication(alpha=0.1, beta=0, source_count=2, label="it's \"y\"", options=6),
+        k.MatrixMultiplication(alpha=0.1, beta=0, source_count=2, label='it\'s "y"', options=6),
         k.StridedSlice(offsets=(None, -1), strides=(-1, 2), edge_mode="constant", edge_value=float("-inf")),
         k.Resample(mode="nearest", clip_rect=region, offset=k.Offset(1), scale_transform=k.ScaleTransform(2, 0.5)),
         k.QuantizedMatrixMultiplication(k.LUTQuantizationDescriptor("uint4", 0), Affine("int4", block_shape=(8, 1))),
@@ -147,7 +152,12 @@ def configured():
 def test_copies_and_serialized_kernels_are_equal(device, kernel):
     twin, provider = kernel.copy(device), k.CommandBuffer(device)
     loaded = k.Kernel.deserialize(kernel.serialize(), provider)
-    assert (type(loaded), loaded.device, repr(loaded), loaded._key()) == (type(kernel), provider.device, repr(twin), kernel._key())
+    assert (type(loaded), loaded.device, repr(loaded), loaded._key()) == (
+        type(kernel),
+        provider.device,
+        repr(twin),
+        kernel._key(),
+    )
     twin.label = "another"
     assert kernel.label != "another"
 
@@ -221,9 +231,15 @@ def test_kernels_are_nodes_that_save_and_differentiate(device, tmp_path):
 def test_images_and_tables_in_graphs(device):
     g, generator = fr.Graph(), np.random.default_rng(0)
     codes = g.input("codes", ("batch", "height", 4, 1), "uint8")
-    kernels = k.LUTDequantize(k.LUTQuantizationDescriptor("uint2"), device=device), k.Resample(shape=(None, 5, 3, None), device=device)
+    kernels = (
+        k.LUTDequantize(k.LUTQuantizationDescriptor("uint2"), device=device),
+        k.Resample(shape=(None, 5, 3, None), device=device),
+    )
     y = kernels[1](kernels[0](codes, [0.0, 1.0, 4.0, 9.0]))
-    inference, values = fr.InferenceGraph(g, device=device, outputs={"y": y}), generator.integers(0, 4, (2, 3, 4, 1), "u1")
+    inference, values = (
+        fr.InferenceGraph(g, device=device, outputs={"y": y}),
+        generator.integers(0, 4, (2, 3, 4, 1), "u1"),
+    )
     assert_close(inference.execute({"codes": values})["y"], kernels[1](np.float32(values) ** 2))
     with pytest.raises(fr.OutOfRangeError, match="LUTDequantize: code"):
         inference.execute({"codes": values + 2})

@@ -199,6 +199,7 @@ REFUSALS = [
     (unary("y = Neg<fast=1>(x)"), {}, "the attribute 'fast' is not supported"),
     (unary('y = Softmax<axis="last">(x)'), {}, "axis must be an integer"),
     (unary("y = Concat(x, x)"), {}, r"\(Concat\): .*axis"),
+    (unary("y = LayerNormalization<stash_type=11>(x, x)"), {}, "stash_type asks for more precision"),
     (unary("y = Cast<to=17>(x)"), {}, "type FLOAT8E4M3FN are not supported"),
     (unary("y = Add(x, x)", 6), {}, r"Add \(opset 6\)"),
     (unary("y = Add(x, x)", 999), {}, r"Add \(opset 999\)"),

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from operator import or_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.core import dims
 from ferrule.backends.cpu.memory import address_of
+from ferrule.core import dims
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ShapeError
@@ -23,7 +23,7 @@ from ferrule.ir.layout import Result
 from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType, originating
 from ferrule.kernels.access import Access, Unknowns
-from ferrule.kernels.arrangement import Arrangement, dense
+from ferrule.kernels.arrangement import Arrangement
 from ferrule.kernels.array import Array, over
 from ferrule.runtime.device import Device
 from ferrule.runtime.direct import DirectPlan, Run, allocate_bytes
@@ -130,7 +130,10 @@ def _function(kernel: MultiaryKernel, variant: _Variant) -> Function:
     sources = [replace(access, shape=shape) for access, shape in zip(variant.sources, shapes, strict=True)]
     with originating(type(kernel).__name__):
         y = kernel._trace([access.read(number) for number, access in enumerate(sources)]).converted(variant.dtype)
-    inputs, layout = tuple(access.type for access in sources), variant.destination.layout if variant.destination else None
+    inputs, layout = (
+        tuple(access.type for access in sources),
+        variant.destination.layout if variant.destination else None,
+    )
     function = Function(inputs, (*inputs, y.type), (y,), precision=kernel._precision)
     if function.checks:  # As a state, the destination is written only if they all hold.
         last = len(inputs)

@@ -1,8 +1,9 @@
-"""Normalizations. They compute in at least float32, whatever `stash_type` allows."""
+"""Normalizations. They compute in at least float32, even where `stash_type` allows less."""
 
 from ferrule.core import dims
 from ferrule.core.arguments import axis_of, integer
-from ferrule.core.errors import ShapeError
+from ferrule.core.dtypes import working_type
+from ferrule.core.errors import ShapeError, UnsupportedError
 from ferrule.graph.functions import sqrt, square, where
 from ferrule.graph.padding import pad
 from ferrule.graph.parameters import Parameter
@@ -13,6 +14,11 @@ from ferrule.onnx.operators.activation import widened
 from ferrule.onnx.operators.reduction import norm
 from ferrule.onnx.operators.registry import Call, as_type, one_of, operator
 from ferrule.onnx.operators.shaping import along, cut
+
+
+def _check_stash_type(x: Tensor, stash_type: int) -> None:
+    if data_type(stash_type).itemsize > working_type(x.dtype).itemsize:
+        raise UnsupportedError(f"stash_type asks for more precision than {x.dtype} is normalized in. Cast the input.")
 
 
 @operator("BatchNormalization", repeatable=False)
@@ -60,6 +66,7 @@ def _group_normalization(
     call: Call, x: Tensor, gain: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     """Before opset 21, the gain and the bias have an element for each group rather than for each channel."""
+    _check_stash_type(x, stash_type)
     if x.shape[1] % integer("num_groups", num_groups, least=1) != 0:
         raise ShapeError(f"{num_groups} groups cannot share the channels of input {x.shape} evenly.")
     if call.opset < 21 and gain.shape == (num_groups,):
@@ -78,6 +85,7 @@ def _layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
+    _check_stash_type(x, stash_type)
     axis = axis_of(axis, x.ndim)
     axes, shape = tuple(range(axis, x.ndim)), x.shape[axis:]
     affine = [gain, call.constant(0, x.dtype) if bias is None else bias]
@@ -96,6 +104,7 @@ def _layer_normalization(
 def _rms_normalization(
     call: Call, x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
+    _check_stash_type(x, stash_type)
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
     if len(axes) == 1 and gain.shape == x.shape[-1:]:
         return as_type(apply("rms_normalization", x, gain, epsilon=epsilon), gain.dtype)
