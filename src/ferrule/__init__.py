@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ferrule import kernels, lang, layers, optimizers
+from ferrule import lang, layers, optimizers
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import (
     ArgumentError,
@@ -73,6 +73,7 @@ from ferrule.graph.inference import InferenceGraph
 from ferrule.graph.initializers import Initializer
 from ferrule.graph.joining import concatenate, split, stack
 from ferrule.graph.layer import Layer
+from ferrule.graph.operations import HOMES as _HOMES
 from ferrule.graph.optimizer import Optimizer
 from ferrule.graph.options import CompilationOption, ExecutionOption
 from ferrule.graph.padding import pad
@@ -110,6 +111,7 @@ from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, DeviceType, devices
 
 if TYPE_CHECKING:
+    from ferrule import kernels
     from ferrule import onnx as onnx
 
 __version__ = "0.1.0"
@@ -240,8 +242,9 @@ __all__ = [
     "zeros_like",
 ]
 
-_LAZY = ("onnx",)
-"""Modules that need optional packages, and so load when they are first used."""
+_LAZY = ("kernels", "onnx")
+"""Modules that are large or need optional packages, and so load when they are first used."""
+_HOMES["kernel"] = "ferrule.kernels"
 
 
 def __getattr__(name: str) -> ModuleType:

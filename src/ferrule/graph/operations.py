@@ -5,6 +5,7 @@ hold, or sizes; together with its name they are all that a saved graph records, 
 """
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, Protocol, TypeVar
 
 from ferrule.ir.value import Value
@@ -28,10 +29,19 @@ class Context(Protocol):
 
 Lower = TypeVar("Lower", bound=Callable[..., Value | tuple[Value, ...]])
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+HOMES: dict[str, str] = {}
+"""The module that registers an operation, if that is not imported at the start."""
 
 Revive = Callable[[Mapping[str, Any], Mapping[str, type]], Mapping[str, Any]]
 """Makes a node's settings from those in a file, and from the user's classes that were passed to `load`, by name."""
 REVIVERS: dict[str, Revive] = {}
+
+
+def is_operation(name: str) -> bool:
+    """Whether there is such an operation. If so, it is in `OPERATIONS` afterwards."""
+    if name in HOMES:
+        import_module(HOMES[name])
+    return name in OPERATIONS
 
 
 def operation(name: str, *, revive: Revive | None = None) -> Callable[[Lower], Lower]:

@@ -14,7 +14,7 @@ from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import Call, Node
-from ferrule.graph.operations import OPERATIONS, REVIVERS
+from ferrule.graph.operations import REVIVERS, is_operation
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.tensor import Tensor
 
@@ -163,7 +163,7 @@ def _rebuild_node(
             graph.state(name, record["shape"], array.dtype.name, array if array.ndim else array.item())
         case "constant":
             graph.constant(arrays[key], arrays[key].dtype.name)
-        case operation if operation in OPERATIONS:
+        case operation if is_operation(operation):
             settings = {name: decode(setting) for name, setting in record["settings"].items()}
             revived = REVIVERS[operation](settings, classes) if operation in REVIVERS else settings
             graph._apply(operation, [referent(graph, place) for place in record["sources"]], revived)
