@@ -46,14 +46,19 @@ class Decoder:
         zero_point, minimum = (None if n is None else read(n) for n in (self.numbers.zero_points, self.numbers.minima))
         return Scaling(read(self.numbers.scales), zero_point, minimum)
 
+    def unsigned_levels(self, word: Value) -> Iterator[Value]:
+        """The level of each code in `word` plus the packing's zero. It needs fewer constants than `levels`."""
+        for position in range(0, 2 * HALF_WORD, self.packing.bits):
+            code = ((word >> position) & (2**self.packing.bits - 1)).bitcast(DataType.INT32)
+            yield code.cast(FLOAT) if self.numbers.table is None else self._look_up(code)
+
     def levels(self, word: Value) -> Iterator[Value]:
         """The level of each code in `word`, as a float."""
-        bits, zero = self.packing.bits, self.packing.zero
-        mask = 2**bits - 1
-        for position in range(0, 2 * HALF_WORD, bits):
-            if self.numbers.table is not None:
-                yield self._look_up(((word >> position) & mask).bitcast(DataType.INT32))
-                continue
+        if self.numbers.table is not None:
+            yield from self.unsigned_levels(word)
+            return
+        mask, zero = 2**self.packing.bits - 1, self.packing.zero
+        for position in range(0, 2 * HALF_WORD, self.packing.bits):
             # Under an exponent that makes its lowest bit 1, a code is a float without being shifted or converted.
             half, low = word >> HALF_WORD if position >= HALF_WORD else word, position % HALF_WORD
             raised = (half & (mask << low)) | ((BIAS + FRACTION - low) << FRACTION)

@@ -124,7 +124,7 @@ def assemble(
     """
     if bits not in WIDTHS or not all(isinstance(n, int) and n > 0 for n in (*shape, group_size)):
         raise ArgumentError(f"codes of {bits} bits in groups of {group_size} cannot make an array of shape {shape}.")
-    if not (isinstance(zero, int) and 0 <= zero < 2**bits):
+    if not (isinstance(zero, int) and 0 <= zero < (2**bits if parts.table is None else 1)):
         raise ArgumentError(f"{zero!r} is not a code of {bits} bits.")
     rows, length = int(np.prod(shape[:-1])), shape[-1]
     if group_size >= length:  # With one group its size says nothing, so it may as well fill words.

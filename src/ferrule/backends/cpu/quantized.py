@@ -127,8 +127,9 @@ class _Schedule:
         k, indexer, height = self.k, self.indexer, self.op.height
         columns = [left + vector * k.lanes + indexer.lane.dim for vector in range(self.vectors)]
         sums = [[lang.Variable(k.constant(0, FLOAT, vector=True)) for _ in columns] for _ in range(height)]
+        add = self._add_integers if self.op.rounding else self._add_one_row if height == 1 else self._add_floats
         with indexer.loop(self.packing.groups) as group:
-            (self._add_integers if self.op.rounding else self._add_floats)(sums, tile, columns, group)
+            add(sums, tile, columns, group)
 
         # A loop over the sums in memory keeps the code of a long epilogue short.
         (rows, count), span = self.result.shape, self.vectors * k.lanes
@@ -160,6 +161,22 @@ class _Schedule:
                     term = self.frame.operand(0, (row, word * packing.per_word + number))
                     for total, weight in zip(line, weights, strict=True):
                         total.value = fma(term, weight, total.value)
+
+    def _add_one_row(self, sums: list[list[lang.Variable]], row: Dim, columns: Sequence[Dim], group: Dim) -> None:
+        """With no other row to share dequantized weights with, it is cheaper to scale a group's sum."""
+        packing, none = self.packing, self.k.constant(0, FLOAT, vector=True)
+        words, (plain, *dots) = packing.group_size // packing.per_word, (lang.Variable(none) for _ in [0, *columns])
+        with self.indexer.loop(words) as step:
+            word = group * words + step
+            levels = map(self.decoder.unsigned_levels, self._words(columns, word))
+            for number, weights in enumerate(zip(*levels, strict=True)):
+                term = self.frame.operand(0, (row, word * packing.per_word + number))
+                plain.value += term
+                for dot, weight in zip(dots, weights, strict=True):
+                    dot.value = fma(term, weight, dot.value)
+        for total, dot, column in zip(sums[0], dots, columns, strict=True):
+            centred = fma(-packing.zero, plain.value, dot.value) if packing.zero else dot.value
+            total.value = self.decoder.scaling(column, group).add_to(total.value, centred, plain.value)
 
     def _add_integers(self, sums: list[list[lang.Variable]], tile: Dim, columns: Sequence[Dim], group: Dim) -> None:
         """Codes stay unsigned. The sum of a block's activations makes up for their zero."""
