@@ -195,6 +195,30 @@ def test_built_in_kernels_report_default_windows():
     assert (sliced.strides_for(0), sliced.dilation_rates, k.MatrixMultiplication().offsets_at(2)) == ((1, -2), 1, 0)
 
 
+def test_a_repeated_call_is_checked_again():
+    identity, memory, frozen = k.Identity(device="cpu"), np.arange(8, dtype="f4"), np.zeros(4, "f4")
+    for _ in range(2):
+        assert identity(memory[:4], destination=memory[4:]).numpy().tolist() == [0, 1, 2, 3]
+        identity(memory[:4], destination=frozen)
+    with pytest.raises(fr.ArgumentError, match="overlaps source 0"):
+        identity(memory[:4], destination=memory[3:7])
+    frozen.flags.writeable = False
+    with pytest.raises(fr.ArgumentError, match="read-only"):
+        identity(memory[:4], destination=frozen)
+
+
+def test_repeated_calls_see_new_values(device):
+    gather, x = k.Gather(device=device), k.Array.from_numpy(A, device=device)
+    indices, y = k.Array.from_numpy([0], device=device), k.Array.from_numpy(A[:, :1], device=device)
+    for turn in range(6):
+        indices.write_bytes(np.int64([turn % 2]))
+        assert gather(x, indices, destination=y).numpy().tolist() == A[:, [turn % 2]].tolist()
+        assert k.MatrixMultiplication(device=device)(y.T, y).item() == (10, 20)[turn % 2]
+    indices.write_bytes(np.int64([2]))
+    with pytest.raises(fr.OutOfRangeError):
+        gather(x, indices, destination=y)
+
+
 def test_threads_share_plans(device):
     def work(size):
         x = np.full((size, 40), size, np.float32)

@@ -186,6 +186,7 @@ def test_no_product_holds_the_whole_matrix(generator, monkeypatch, layout):
     sizes, allocate = [], direct.allocate_bytes
     codes, scale, x = (draw(generator, *x) for x in [((1024, 1024), "int4"), ((32, 1024), "f4"), ((40, 1024), "f4")])
     sources = x, view(generator, codes, "cpu", layout), scale
+    monkeypatch.setattr(direct, "_spares", {})
     monkeypatch.setattr(direct, "allocate_bytes", lambda backend, n: sizes.append(n) or allocate(backend, n))
     y = k.QuantizedMatrixMultiplication(right=Affine("int4"), device="cpu")(*sources)
     assert_close(y, x @ (codes.astype(float) * scale.repeat(32, 0)))

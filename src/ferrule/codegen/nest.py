@@ -74,7 +74,7 @@ def _tiled_position(store: Store) -> Dim:
 
 def _tiled(down: Axis, across: Axis, side: int) -> list[Axis]:
     """Loops over tiles that use whole cache lines both ways, and then the two within a tile."""
-    rows, down = down.split(side)
+    rows, down = down.split(2 * side if side == LARGE_TILE else side)
     if across.is_block:
         return [rows, down, across]
     columns, across = across.split(side)

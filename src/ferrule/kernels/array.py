@@ -430,6 +430,22 @@ def shared(source: Any) -> Array | None:
     return over(data.owner, data.address, arrangement, Device(f"gpu:{data.gpu}"))
 
 
+def at_a_glance(sources: Sequence[Any], destination: Any) -> tuple[tuple[Any, ...] | None, list[int]]:
+    """All but the addresses of a call's arrays, and those addresses. None unless each is plainly an array."""
+    looks: list[Any] = [destination is None]
+    addresses = []
+    for x in sources if destination is None else (*sources, destination):
+        if type(x) is np.ndarray:
+            looks += x.dtype, x.shape, x.strides, x.flags.num  # The flags tell whether it is aligned and writable.
+            addresses.append(address_of(x))
+        elif type(x) is Array and (x is not destination or x._is_writable):
+            looks += x._arrangement, x._device._gpu
+            addresses.append(x._address)
+        else:
+            return None, []
+    return tuple(looks), addresses
+
+
 def as_array(source: Any, floats: DataType = DataType.FLOAT32) -> Array:
     """`source` as an array, which is a copy if it has to be. Python's floats become `floats`."""
     if (array := shared(source)) is not None:

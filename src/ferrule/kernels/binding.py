@@ -55,10 +55,18 @@ class Binding:
 
     def __init__(self, run: Run, sources: Sequence[Arrangement], result: Arrangement, place: Place) -> None:
         self.run, self.result, self._device, self._backend = run, result, place.device, place.backend
-        self.spans = [source.span for source in sources]
-        self.span = result.span
+        self.span = low, high = result.span
+        self._meetings = [
+            (number, low - source.span[1], high - source.span[0])
+            for number, source in enumerate(sources)
+            if source.size and not source.stored
+        ]
         self._is_packed = result.dtype.bits < 8
         self._is_small = place.backend.gpu is None and self.span[1] <= UNALIGNED_BYTES and not self._is_packed
+
+    def near(self, addresses: Sequence[Any]) -> list[int]:
+        """The sources whose spans meet that of the result, given the address of each and then the result's."""
+        return [n for n, least, most in self._meetings if least < addresses[n] - addresses[-1] < most]
 
     def allocate(self) -> Array:
         """A destination with arbitrary contents, except that any spare bits are 0."""

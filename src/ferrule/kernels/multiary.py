@@ -16,7 +16,7 @@ from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
-from ferrule.kernels.array import Array, as_array, over, shared
+from ferrule.kernels.array import Array, as_array, at_a_glance, over, shared
 from ferrule.kernels.binding import MOST_BINDINGS, Binding, bind, forget_oldest
 from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wait_for_committed
@@ -68,13 +68,28 @@ class MultiaryKernel(MultiaryBase):
             raise
 
     def _call(self, sources: Sequence[Any], destination: Any) -> Any:
+        """Arrays that look like those of an earlier call have passed every check that their addresses leave alone."""
+        looks, addresses = at_a_glance(sources, destination)
+        binding: Binding | None = self._memo.get(looks)
+        if binding is None or (destination is not None and binding.near(addresses)):
+            return self._call_afresh(sources, destination, looks)
+        if destination is None:
+            destination = binding.allocate()
+            addresses.append(destination._address)
+        elif type(destination) is not Array:
+            destination = shared(destination)
+        wait_for_committed()
+        binding.run(addresses)
+        return destination
+
+    def _call_afresh(self, sources: Sequence[Any], destination: Any, looks: Hashable) -> Any:
         kernel, parts = self._expand(sources)
         for source in parts:
             if isinstance(source, Tensor):
                 if destination is not None:
                     raise ArgumentError("a kernel on a graph's tensors returns a tensor, and takes no destination.")
                 return kernel._add_node(parts)
-        if self._allocator is not ordinary_allocator or self._options._value_ & GROUPED:
+        if self._allocator is not ordinary_allocator or self._options & GROUPED:
             cmd = CommandBuffer(self.device)
             result = self.encode(cmd, sources, destination)
             result._check_host_access()
@@ -84,6 +99,11 @@ class MultiaryKernel(MultiaryBase):
         result, step = kernel._prepare(parts, destination, None)
         wait_for_committed()
         step()
+        arrays = [array for array in map(shared, sources if looks and kernel is self else ()) if array is not None]
+        if arrays and sum(array.device == self.device for array in arrays) == len(sources):
+            given = None if destination is None else result._arrangement
+            self._memo[looks] = self._binding(tuple(array._arrangement for array in arrays), given)
+            forget_oldest(self._memo, MOST_BINDINGS)
         return result
 
     def encode(
@@ -241,7 +261,7 @@ class MultiaryKernel(MultiaryBase):
         else:
             result = self._admit_destination(destination, cmd)
             binding = self._binding(arrangements, result._arrangement)
-            if not self._options._value_ & UNCHECKED:
+            if not self._options & UNCHECKED:
                 self._check_apart(arrays, result, binding)
         arrays.append(result)
         run = binding.run
@@ -283,14 +303,9 @@ class MultiaryKernel(MultiaryBase):
         return array
 
     def _check_apart(self, sources: Sequence[Array], destination: Array, binding: Binding) -> None:
-        address, arrangement, (low, high) = destination._address, destination._arrangement, binding.span
-        for number, (source, (first, last)) in enumerate(zip(sources, binding.spans, strict=True)):
-            if (
-                source._arrangement.stored
-                or source._address + first >= address + high
-                or source._address + last <= address + low
-            ):
-                continue
+        address, arrangement = destination._address, destination._arrangement
+        for number in binding.near([array._address for array in (*sources, destination)]):
+            source = sources[number]
             same = (source._address, source._arrangement) == (address, arrangement)
             if same and number == self._overwritable(len(sources)):
                 continue

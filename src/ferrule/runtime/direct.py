@@ -20,7 +20,8 @@ from ferrule.runtime.storage import Replica, Storage
 from ferrule.target.backend import Backend, Data
 from ferrule.target.program import Slot, Space, aligned
 
-KEPT_BYTES = 2**16  # Working memory up to this size stays with its sizes. More is allocated for each run.
+KEPT_BYTES = 2**16  # Working memory up to this size stays with its sizes. More is borrowed for each run.
+SPARE_BYTES = 2**26  # Up to this size, each device keeps the last that was borrowed: fresh pages are slow to touch.
 
 Run = Callable[[list[Any]], None]
 """Takes the address of each source, or the `Storage` of one that is a state, and then the address of the result."""
@@ -31,6 +32,14 @@ def allocate_bytes(backend: Backend, nbytes: int) -> Data:
         return backend.allocate((nbytes,), DataType.UINT8)
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(f"{nbytes:,} bytes are needed, but {backend.name} does not have them free.") from error
+
+
+_spares: dict[Backend, Data] = {}
+
+
+def _borrow(backend: Backend, nbytes: int) -> Data:
+    spare = _spares.pop(backend, None)
+    return spare if spare is not None and spare.shape[0] >= nbytes else allocate_bytes(backend, nbytes)
 
 
 class DirectPlan:
@@ -67,19 +76,21 @@ class DirectPlan:
         needs = [self.program.arena_bytes, *(dims.evaluate(nbytes, sizes) for nbytes in self.program.open_bytes)]
         *offsets, total = accumulate(map(aligned, needs), initial=0)
 
-        def working_memory() -> tuple[Data, list[int]]:
-            memory = allocate_bytes(backend, total)
+        def parts_of(memory: Data) -> list[int]:
             start = backend.address_of(memory)
-            return memory, [start + offset for offset in offsets]
+            return [start + offset for offset in offsets]
 
-        kept, stored = working_memory() if total <= KEPT_BYTES else None, self._stored
+        kept = allocate_bytes(backend, total) if total <= KEPT_BYTES else None
+        kept_parts, stored = [] if kept is None else parts_of(kept), self._stored
 
         def run(addresses: list[Any]) -> None:
-            working = kept or working_memory()
             for number in stored:
                 addresses[number] = self._address_of(addresses[number], number)
+            memory = _borrow(backend, total) if kept is None else kept
             with lock.held:
-                failed, witness = call(addresses + working[1])
+                failed, witness = call(addresses + (kept_parts or parts_of(memory)))
+            if kept is None and total <= SPARE_BYTES:
+                _spares[backend] = memory
             if failed:
                 raise _failure(self._checks[failed - 1].op, witness, sizes)
 
