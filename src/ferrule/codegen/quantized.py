@@ -47,13 +47,13 @@ class Decoder:
         return Scaling(read(self.numbers.scales), zero_point, minimum)
 
     def unsigned_levels(self, word: Value) -> Iterator[Value]:
-        """The level of each code in `word` plus the packing's zero. It needs fewer constants than `levels`."""
+        """The level of each code in `word` plus the packing's zero."""
         for position in range(0, 2 * HALF_WORD, self.packing.bits):
             code = ((word >> position) & (2**self.packing.bits - 1)).bitcast(DataType.INT32)
             yield code.cast(FLOAT) if self.numbers.table is None else self._look_up(code)
 
     def levels(self, word: Value) -> Iterator[Value]:
-        """The level of each code in `word`, as a float."""
+        """The level of each code in `word`, for a device that converts slowly and has registers for many constants."""
         if self.numbers.table is not None:
             yield from self.unsigned_levels(word)
             return
@@ -66,7 +66,8 @@ class Decoder:
 
     def values(self, word: Value, scaling: Scaling) -> Iterator[Value]:
         """What each code in `word` stands for."""
-        for level in self.levels(word):
+        for level in self.unsigned_levels(word):
+            level = level - self.packing.zero if self.packing.zero else level
             level = level if scaling.zero_point is None else level - scaling.zero_point
             yield level * scaling.scale if scaling.minimum is None else fma(level, scaling.scale, scaling.minimum)
 
