@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import reduce
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def _combine(x: Value, a: Polynomial, b: Polynomial | None = None) -> Polynomial
         (term, coefficient), *others = b.items()
         return {} if others or not coefficient else _product(a, {tuple(f"1/{n}" for n in term): 1 / coefficient})
     if x.op is each.power:
-        return _product(a, a) if b == {(): 2} else _product(a, _product(a, a)) if b == {(): 3} else {}
+        return reduce(_product, [a] * int(b[()])) if b in ({(): 1}, {(): 2}, {(): 3}) else {}
     sign = 1 if x.op is each.add else -1
     return {term: a.get(term, 0) + sign * b.get(term, 0) for term in (*a, *b)}
 
