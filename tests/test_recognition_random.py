@@ -20,12 +20,8 @@ LOWEST = float(np.finfo(np.float32).min)
 
 class Draft:
     def __init__(self, seed):
-        self.random, self.generator, self.graph, self.arrays = (
-            random.Random(seed),
-            np.random.default_rng(seed),
-            fr.Graph(),
-            {},
-        )
+        self.random, self.generator = random.Random(seed), np.random.default_rng(seed)
+        self.graph, self.arrays = fr.Graph(), {}
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -75,13 +71,11 @@ def attention(d):
             return d.input((*(d.usually(n, 1) for n in outer), keys, 3))
         x = d.input((*outer[:-1], outer[-1] // 2, keys, 3))
         x = d.usually(x[..., None, :, :], x[..., None, :, :, :])
-        return fr.broadcast_to(x, (*outer[:-1], *d.usually((outer[-1] // 2, 2), (2, x.shape[-3])), keys, 3)).reshape(
-            *outer, keys, 3
-        )
+        heads = d.usually((outer[-1] // 2, 2), (2, x.shape[-3]))
+        return fr.broadcast_to(x, (*outer[:-1], *heads, keys, 3)).reshape(*outer, keys, 3)
 
-    scores = (d.input((*outer, queries, 3)) * d.pick(1, -2)) @ d.usually(
-        shared().swapaxes(-1, -2), d.input((*outer, 3, keys))
-    )
+    k = d.usually(shared().swapaxes(-1, -2), d.input((*outer, 3, keys)))
+    scores = (d.input((*outer, queries, 3)) * d.pick(1, -2)) @ k
     for _ in range(d.pick(0, 1, 2, 3)):
         scores = scores.reshape(*d.usually(outer, (-1,), outer[::-1]), queries, keys)
         rows, columns = d.graph.arange(queries)[:, None] + d.usually(0, 1, -1), d.graph.arange(keys)
@@ -104,9 +98,8 @@ def attention(d):
 def rotary(d):
     x, interleaved = d.input(d.pick((4,), (2, 4), (4, 4), (1, 2, 2))), d.pick(True, False)
     half = x.shape[-1] // 2
-    cuts = [slice(0, None, 2), slice(1, None, 2), slice(half), slice(half, None)][:: 1 if interleaved else -1]
-    cuts = cuts if interleaved else [cuts[1], cuts[0], *cuts[2:]]
-    a, b = (d.usually(x, x * 2)[..., d.usually(cut, *cuts)] for cut in cuts[:2])
+    cuts = [slice(0, None, 2), slice(1, None, 2), slice(half), slice(half, None)]
+    a, b = (d.usually(x, x * 2)[..., d.usually(cut, *cuts)] for cut in (cuts[:2] if interleaved else cuts[2:]))
 
     def join(*members):
         stacked = d.usually(interleaved, not interleaved)
