@@ -349,3 +349,17 @@ def test_a_new_size_compiles_nothing(device, generator, monkeypatch):
     monkeypatch.setattr(direct, "compile_function", None)
     for sizes in [(1, 2, 3), (700, 33, 129), (64, 1025, 5)]:
         run_all(*sizes)
+
+
+def test_long_axes_that_tasks_and_launches_share(target, generator):
+    x, indices = draw(generator, (70001, 3), "float32"), generator.integers(0, 70001, 70001)
+    gather, product = k.Gather(axis=0, device=target), k.MatrixMultiplication(device=target)
+    assert_same(gather(view(generator, x, target, "spaced"), indices), x[indices])
+    indices[-1] = 70001
+    with pytest.raises(fr.OutOfRangeError, match="index 70001"):
+        gather(view(generator, x, target, "spaced"), indices)
+    sources = x, x[:3], np.float32(0)
+    y, state = product(*sources, return_state=True)
+    assert_close(y, np.float64(x) @ x[:3])
+    total = k.MatrixMultiplicationGradient(2, device=target)(*sources, source_gradient=abs(x), state=state)
+    assert_close(total, np.float64(abs(x)).sum())

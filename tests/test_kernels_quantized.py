@@ -225,6 +225,7 @@ CODES, SCALE = np.zeros((4, 10), np.uint8), np.ones((4, 2), np.float32)
         (lambda: k.AffineDequantize(), [CODES, SCALE.astype(float)], "scale must be one of"),
         (lambda: k.AffineDequantize(Affine("int4")), [CODES, SCALE], "codes are uint8, but the descriptor says int4"),
         (lambda: k.AffineDequantize(Affine("uint4")), [CODES + 16, SCALE], "code 16 is not in the range from 0 to 15"),
+        (lambda: k.AffineDequantize(Affine(block_shape=(2,))), [CODES, 1.0], "a length for each axis"),
         (lambda: k.AffineInt4Dequantize(), [CODES, SCALE], "codes must be one of 'int4', 'uint4'"),
         (lambda: Affine("uint4", implicit_zero_point=True), [], "implicit_zero_point is for int4"),
         (lambda: LUT("int8"), [], "codes must be one of"),

@@ -14,7 +14,7 @@ class Configured:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__init__" in vars(cls):
-            cls.__init__ = _blamed(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = blamed(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
@@ -41,9 +41,11 @@ def call(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> An
         raise DataTypeError(f"{error}.") from None
 
 
-def _blamed(constructor: Callable[..., None]) -> Callable[..., None]:
+def blamed(constructor: Callable[..., None]) -> Callable[..., None]:
+    """`constructor`, whose errors name what it makes."""
+
     @wraps(constructor)
-    def construct(self: Configured, /, *arguments: Any, **options: Any) -> None:
+    def construct(self: object, /, *arguments: Any, **options: Any) -> None:
         name = options.get("name")
         with blaming(name if isinstance(name, str) and name else type(self).__name__):
             call(constructor, self, *arguments, **options)

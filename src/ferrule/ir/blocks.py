@@ -49,12 +49,12 @@ def spread(x: Value, shape: Shape, blocks: Blocks | None = None, noun: str = "sc
 
     `x` is a scalar or has an axis for each of `shape`. Further axes of `x` are kept, after those.
     """
+    if blocks is not None and len(blocks) != len(shape):
+        raise ShapeError(f"block_shape is {blocks}, but must have a length for each axis of {shape}.")
     if x.ndim == 0:
         return broadcast(x, shape)
     own = x.shape[len(shape) :]
     blocks = blocks_of(shape, x.shape[: len(shape)], noun) if blocks is None else blocks
-    if len(blocks) != len(shape):
-        raise ShapeError(f"block_shape is {blocks}, but must have a length for each axis of {shape}.")
     entries = entries_of(shape, blocks) + own
     message = f"the {noun} has shape {x.shape}, but shape {shape} in blocks of {blocks} needs one of shape {entries}."
     x = assume_shape(x, entries, message)

@@ -1,7 +1,10 @@
 """Checks on the data of a run, such as labels. A run that fails one changes no state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ferrule.core import dims
+from ferrule.core.errors import OutOfRangeError
 from ferrule.core.dims import Dim
 from ferrule.ir.views import Identity
 
@@ -17,3 +20,8 @@ class CheckRange(Identity):
     low: Dim
     high: Dim
     exempt: int | None = None
+
+    def failure(self, witness: int, sizes: Mapping[str, int], source: str = "") -> OutOfRangeError:
+        """The error of a run at `sizes` in which an element, which came from `source`, was `witness`."""
+        low, high = dims.evaluate(self.low, sizes), dims.evaluate(self.high, sizes)
+        return OutOfRangeError(f"{self.noun} {witness}{source} is not in the range from {low} to {high - 1}.")

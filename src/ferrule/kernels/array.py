@@ -158,9 +158,9 @@ class Array(results.Array):
             )
         return self._view(self._arrangement.sliced(axis, start, length, step if length > 1 else 1))
 
-    def transpose(self, *axes: int) -> Self:
+    def transpose(self, *axes: Any) -> Self:
         """A view whose axis `k` is `axes[k]` of this array. With no `axes`, they are reversed."""
-        order = self.descriptor().permute(axes_of(axes, self.ndim) if axes else [*reversed(range(self.ndim))])._order
+        order = self.descriptor().permute(axes_of(axes[0] if len(axes) == 1 else axes, self.ndim) if axes else [*reversed(range(self.ndim))])._order
         return self._view(self._arrangement.transposed(order))
 
     @property

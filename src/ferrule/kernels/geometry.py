@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ferrule.core.arguments import integer, number
-from ferrule.kernels.properties import instance_of, record, settle
+from ferrule.core.dims import OPEN
+from ferrule.kernels.properties import at_least, instance_of, record, settle
 
 _extent, _scale = partial(number, least=0), partial(number, above=0)
 
@@ -22,7 +23,7 @@ class Offset:
     z: int = 0
 
     def __post_init__(self) -> None:
-        settle(self, x=integer, y=integer, z=integer)
+        settle(self, **dict.fromkeys("xyz", at_least(-OPEN)))
 
 
 @record

@@ -15,6 +15,7 @@ from ferrule.backends.cpu.host import usable_cores
 from ferrule.core.arguments import integer, text
 from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, FileFormatError, blaming, listing
 from ferrule.core.settings import Optimization, Settings
+from ferrule.graph.configured import blamed
 from ferrule.kernels.binding import MOST_BINDINGS, Place, forget_oldest
 from ferrule.kernels.choices import KernelOptions, flags
 from ferrule.kernels.commands import default_device
@@ -61,6 +62,8 @@ class Kernel:
         cls._sealed, cls._saved_as = sealed, f"{cls.__module__}.{cls.__qualname__}" if taken else cls.__qualname__
         cls._defaults = {x: found.default for x in dir(cls) if isinstance(found := getattr(cls, x, None), Property)}
         CLASSES[cls._saved_as] = cls
+        if "__init__" in vars(cls):
+            cls.__init__ = blamed(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         self = super().__new__(cls)
@@ -69,6 +72,7 @@ class Kernel:
         self._memo = {}
         return self
 
+    @blamed
     def __init__(
         self,
         *,
@@ -78,9 +82,8 @@ class Kernel:
         label: str | None = None,
         **properties: Any,
     ) -> None:
-        with blaming(type(self).__name__):
-            self._device = None if device is None else as_device(device)
-            self._threads = None if threads is None else integer("threads", threads, least=1)
+        self._device = None if device is None else as_device(device)
+        self._threads = None if threads is None else integer("threads", threads, least=1)
         self.label = label
         self.options = KernelOptions.VERBOSE * bool(Settings.read().debug) if options is None else options
         for name, value in properties.items():

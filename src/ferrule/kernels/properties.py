@@ -9,7 +9,8 @@ from numbers import Complex, Integral, Real
 from typing import Any, Generic, TypeVar
 
 from ferrule.core.arguments import integer
-from ferrule.core.errors import DataTypeError, ShapeError
+from ferrule.core.dims import OPEN
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.kernels.arrangement import MOST_AXES
 
 T = TypeVar("T")
@@ -64,7 +65,14 @@ def per_axis(check: Check) -> Check:
 
 
 def at_least(least: int) -> Check:
-    return lambda name, value: integer(name, value, least=least)
+    """For a whole number that is no larger than an array can be."""
+
+    def check(name: str, value: object) -> int:
+        if (number := integer(name, value, least=least)) > OPEN:
+            raise ArgumentError(f"{name} must be at most {OPEN:,}, but is {value}.")
+        return number
+
+    return check
 
 
 def any_number(name: str, value: object) -> int | float | complex:

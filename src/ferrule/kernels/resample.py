@@ -109,7 +109,7 @@ class Resample(UnaryKernel, sealed=True):
             if length is None and scale not in (None, 1) and not isinstance(extent, int):
                 raise ShapeError(f"the named axis {extent} cannot be scaled by {scale}. Give the result's shape.")
             if length is None:
-                length = extent if scale is None or scale == 1 else math.floor(dims.bound(extent) * scale + 0.5)
+                length = extent if scale is None or scale == 1 else math.floor(min(dims.bound(extent) * scale + 0.5, FARTHEST))
             first = dims.minimum(max(int(start), 0), length)
             last = length if start + size >= dims.OPEN else dims.minimum(max(int(start + size), 0), length)
             sweeps.append(_Sweep(length, first, last - first, offset, scale, translate))
@@ -139,13 +139,13 @@ class Resample(UnaryKernel, sealed=True):
             return cast(size_of(size), DataType.FLOAT64)
 
         def tap(place: Value) -> Value:
-            whole = cast(each.maximum(each.minimum(place, FARTHEST), -FARTHEST), DataType.INT64)
-            return take_with_edges(x, Keep()(whole), axis, self.edge_mode, fill)
+            return take_with_edges(x, Keep()(cast(place, DataType.INT64)), axis, self.edge_mode, fill)
 
         stretch = real(sweep.written) / real(dims.maximum(x.shape[axis], 1))
         scale = stretch if sweep.scale is None else scalar(sweep.scale, DataType.FLOAT64)
         pixels = cast(positions((sweep.written,), 0), DataType.FLOAT64)
         index = (pixels + 0.5 - scalar(sweep.translate, DataType.FLOAT64)) / scale - 0.5 + real(sweep.offset)
+        index = each.maximum(each.minimum(index, FARTHEST), -FARTHEST)
         if self.mode is ResampleMode.NEAREST:
             return tap(each.floor(index + 0.5))
         before = each.floor(index)

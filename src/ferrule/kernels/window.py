@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ferrule.kernels.operand import Operand, scalar
 from ferrule.kernels.properties import Check, at_least, member_of, optional, per_axis, record, settle
 
 PerAxis = int | tuple[int, ...]
+_signed: Callable[[str, object], int] = at_least(-dims.OPEN)
 
 
 def _one_or_each(check: Check) -> Check:
@@ -28,7 +29,7 @@ def _one_or_each(check: Check) -> Check:
 
 
 def _stride(name: str, value: object) -> int:
-    if (stride := integer(name, value)) == 0:
+    if (stride := _signed(name, value)) == 0:
         raise ArgumentError(f"{name} must not be 0.")
     return stride
 
@@ -58,7 +59,7 @@ class Window:
     def __post_init__(self) -> None:
         settle(
             self,
-            offsets=_one_or_each(optional(integer)),
+            offsets=_one_or_each(optional(_signed)),
             strides=_one_or_each(_stride),
             kernel_sizes=_one_or_each(at_least(1)),
             dilation_rates=_one_or_each(at_least(1)),

@@ -92,7 +92,9 @@ class DirectPlan:
             if kept is None and total <= SPARE_BYTES:
                 _spares[backend] = memory
             if failed:
-                raise _failure(self._checks[failed - 1].op, witness, sizes)
+                check = self._checks[failed - 1].op
+                assert isinstance(check, CheckRange)
+                raise check.failure(witness, sizes)
 
         return run
 
@@ -109,7 +111,3 @@ class DirectPlan:
         return self._backend.address_of(replica.data)
 
 
-def _failure(check: object, witness: int, sizes: Mapping[str, int]) -> OutOfRangeError:
-    assert isinstance(check, CheckRange)
-    low, high = dims.evaluate(check.low, sizes), dims.evaluate(check.high, sizes)
-    return OutOfRangeError(f"{check.noun} {witness} is not in the range from {low} to {high - 1}.")

@@ -173,11 +173,10 @@ class Executable:
             with blaming(culprit):
                 raise NumericsError(fault)
         assert isinstance(check.op, CheckRange)
-        low, high = dims.evaluate(check.op.low, sizes), dims.evaluate(check.op.high, sizes)
         inputs = self.function.inputs_behind(check)
         source = f" (from input {', '.join(repr(self.names[number]) for number in inputs)})" if inputs else ""
         with blaming(check.origin):
-            raise OutOfRangeError(f"{check.op.noun} {witness}{source} is not in the range from {low} to {high - 1}.")
+            raise check.op.failure(witness, sizes, source)
 
 
 def sizes_of(inputs: Mapping[str, tuple[Shape, tuple[int, ...]]]) -> dict[str, int]:
