@@ -327,7 +327,10 @@ def tensor():
         (lambda: k.StridedSlice(offsets=-(2**70)), "offsets must be at least"),
         (lambda: k.StridedSlice(strides=2**70), "strides must be at most"),
         (lambda: k.Gather(0), "Gather: .* positional"),
-        (lambda: k.Resample(scale_transform=k.ScaleTransform(1e308))(np.ones((1, 2, 2, 1), "f4")), "at most 16 axes and"),
+        (
+            lambda: k.Resample(scale_transform=k.ScaleTransform(1e308))(np.ones((1, 2, 2, 1), "f4")),
+            "at most 16 axes and",
+        ),
         (lambda: k.StridedSlice(offsets=-1, edge_mode="constant", edge_value=0.5)([1]), "not a value of int64"),
         (lambda: k.StridedSlice(edge_mode="clamp", shape=(2,))(np.float32([])), "no edge to read"),
         (lambda: k.Resample()(A), r"images are \(N, H, W, C\)"),

@@ -14,6 +14,8 @@ from ferrule.ir.groups import Store
 from ferrule.lang.indexing import Guards
 from ferrule.lang.math import transposed
 
+READ_AHEAD, WRITE_AHEAD = 16, 8  # In rows. Many more, a power of two apart, would evict each other.
+
 
 def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Sequence[Read], width: int) -> None:
     """Transpose the `turned` reads into scratch, and then run the group with its lanes `across`."""
@@ -23,9 +25,10 @@ def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Seq
     columns = steps_of(across, corner)
 
     def prefetch(use: Read | Store, spots: Sequence[Spot]) -> None:
-        """Ask for the same places in the next tile. Its rows are too short for the hardware to do that in time."""
+        """Ask for the rows that come soon. They are too short for the hardware to do that in time."""
+        symbol, ahead = (across.symbol, READ_AHEAD) if isinstance(use, Read) else (down.symbol, WRITE_AHEAD)
         for spot in spots if across.count == LARGE_TILE else ():
-            offset = dims.substitute(spot.moved(across.symbol, across.count).locate(use.offset), {indexer.lane: 0})
+            offset = dims.substitute(spot.moved(symbol, ahead).locate(use.offset), {indexer.lane: 0})
             indexer.address(frame.pointers[use.tensor], offset).prefetch()
 
     def fill(block: Dim, run: Sequence[tuple[Dim, Guards]]) -> None:

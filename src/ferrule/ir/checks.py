@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ferrule.core import dims
-from ferrule.core.errors import OutOfRangeError
 from ferrule.core.dims import Dim
+from ferrule.core.errors import OutOfRangeError
 from ferrule.ir.views import Identity
 
 

@@ -160,7 +160,11 @@ class Array(results.Array):
 
     def transpose(self, *axes: Any) -> Self:
         """A view whose axis `k` is `axes[k]` of this array. With no `axes`, they are reversed."""
-        order = self.descriptor().permute(axes_of(axes[0] if len(axes) == 1 else axes, self.ndim) if axes else [*reversed(range(self.ndim))])._order
+        order = (
+            self.descriptor()
+            .permute(axes_of(axes[0] if len(axes) == 1 else axes, self.ndim) if axes else [*reversed(range(self.ndim))])
+            ._order
+        )
         return self._view(self._arrangement.transposed(order))
 
     @property

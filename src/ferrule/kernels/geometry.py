@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
-from ferrule.core.arguments import integer, number
+from ferrule.core.arguments import number
 from ferrule.core.dims import OPEN
 from ferrule.kernels.properties import at_least, instance_of, record, settle
 

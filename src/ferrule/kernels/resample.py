@@ -109,7 +109,11 @@ class Resample(UnaryKernel, sealed=True):
             if length is None and scale not in (None, 1) and not isinstance(extent, int):
                 raise ShapeError(f"the named axis {extent} cannot be scaled by {scale}. Give the result's shape.")
             if length is None:
-                length = extent if scale is None or scale == 1 else math.floor(min(dims.bound(extent) * scale + 0.5, FARTHEST))
+                length = (
+                    extent
+                    if scale is None or scale == 1
+                    else math.floor(min(dims.bound(extent) * scale + 0.5, FARTHEST))
+                )
             first = dims.minimum(max(int(start), 0), length)
             last = length if start + size >= dims.OPEN else dims.minimum(max(int(start + size), 0), length)
             sweeps.append(_Sweep(length, first, last - first, offset, scale, translate))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ferrule.core import dims
-from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, ShapeError

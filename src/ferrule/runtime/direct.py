@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import OutOfMemoryError, OutOfRangeError
+from ferrule.core.errors import OutOfMemoryError
 from ferrule.core.locks import Lock
 from ferrule.core.settings import Optimization, Settings
 from ferrule.ir.checks import CheckRange
@@ -109,5 +109,3 @@ class DirectPlan:
                 storage.settle(replica, None)
             self._replicas[number][storage] = replica
         return self._backend.address_of(replica.data)
-
-

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape
-from ferrule.core.errors import NumericsError, OutOfRangeError, ShapeError, blaming
+from ferrule.core.errors import NumericsError, ShapeError, blaming
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
 from ferrule.ir.numerics import CheckNumbers
