@@ -10,7 +10,7 @@ def rounded(x, precision):
     if precision != "tf32":
         return x.float().to(getattr(torch, precision)).to(x.dtype)
     fraction, exponent = torch.frexp(x.float().double())
-    return torch.ldexp(fraction.sign() * (fraction.abs() * 2**11 + 0.5).floor() / 2**11, exponent).to(x.dtype)
+    return torch.ldexp((fraction * 2**11).round() / 2**11, exponent).to(x.dtype)
 
 
 class _Round(torch.autograd.Function):

@@ -62,6 +62,15 @@ def test_the_target_follows_the_hosts_features(lacking, best, monkeypatch):
     assert targets.host_targets.__wrapped__()[0].name == best
 
 
+@pytest.mark.parametrize(("amx", "best"), [(False, "avx512bf16"), (True, "avx512")])
+def test_the_bfloat16_instruction_is_the_default_only_where_it_is_not_slow(amx, best, monkeypatch):
+    features = dict.fromkeys(targets.TARGETS["avx512bf16"].features, True) | {"amx-bf16": amx}
+    monkeypatch.setattr(targets, "host_architecture", lambda: "x86_64")
+    monkeypatch.setattr(targets.llvm, "get_host_cpu_features", lambda: features)
+    names = [target.name for target in targets.host_targets.__wrapped__()]
+    assert names[0] == best and "avx512bf16" in names
+
+
 @pytest.mark.parametrize(("quota", "cores"), [("200000 100000", 2), ("50000 100000", 1), ("max 100000", 64)])
 def test_threads_stay_within_a_control_groups_quota(quota, cores, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(quota)

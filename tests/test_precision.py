@@ -103,7 +103,7 @@ def test_the_gpu_libraries_in_16_bits(case, precision):
 @pytest.mark.gpu
 @library_cases
 def test_the_gpu_libraries_in_tf32(case):
-    """They do the rounding, so they choose how ties fall, and leave it out where no tensor-core kernel fits."""
+    """They do the rounding, and leave it out where no tensor-core kernel fits."""
     exact, _ = Trial(case).expected()
     for name, actual, expected in results(case, "gpu", "tf32"):
         rounds, does_not = (distance(actual, x) for x in (expected, to_numpy(exact[name])))

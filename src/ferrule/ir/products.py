@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,6 @@ from ferrule.ir.value import TensorType, Value, rebuild
 from ferrule.ir.views import Broadcast, View
 from ferrule.lang import kernel as lang
 from ferrule.lang.math import is_nan
-
-TF32_BITS, TF32_HALF = 0xFFFFE000, 0x1000
 
 
 @dataclass(frozen=True)
@@ -48,18 +47,22 @@ class Product(Composite):
 
 @dataclass(frozen=True)
 class RoundToTf32(Cast):
-    """A float32 with its fraction rounded to 10 bits, ties away from zero, as PTX's `cvt.rna.tf32` does it."""
+    """A float32 with its fraction rounded to 10 bits, ties to even, as NVIDIA's libraries do it on an H100."""
 
     dtype: DataType = DataType.FLOAT32
 
     def reference(self, x: HostArray) -> HostArray:
-        return np.where(np.isnan(x), x, ((x.view(np.uint32) + TF32_HALF) & np.uint32(TF32_BITS)).view(np.float32))
+        return np.where(np.isnan(x), x, _tf32_bits(x.view(np.uint32)).view(np.float32))
 
     def of(self, x: Element) -> Element:
         def emit(x: lang.Value) -> lang.Value:
-            return is_nan(x).select(x, ((x.bitcast(DataType.UINT32) + TF32_HALF) & TF32_BITS).bitcast(x.dtype))
+            return is_nan(x).select(x, _tf32_bits(x.bitcast(DataType.UINT32)).bitcast(x.dtype))
 
         return Apply(self.dtype, emit, (x,), self.cost)
+
+
+def _tf32_bits(bits: Any) -> Any:
+    return (bits + 0x0FFF + ((bits >> 13) & 1)) & 0xFFFFE000
 
 
 def source_of(x: Value, *, whole: bool = False) -> Value:

@@ -73,6 +73,9 @@ def host_targets() -> tuple[Target, ...]:
         best = [feature for feature, _ in BYTE_DOTS[target.lanes][:1] if feature in present - set(target.features)]
         return replace(target, features=(*target.features, *best))
 
+    # Intel's cores with AMX take longer over a pair of bfloat16 products than over two of float32.
+    if "amx-bf16" in present:
+        candidates.sort(key=lambda target: target.multiplies_pairs)
     return tuple(extended(target) for target in candidates if present.issuperset(target.features))
 
 
