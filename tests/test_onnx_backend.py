@@ -7,12 +7,15 @@ import numpy as np
 import onnx
 import pytest
 from onnx_text import model
+from packaging.version import Version
 
 import ferrule as fr
 from ferrule.onnx import backend
 
 SHARES = 12
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero))")
+CORRECTED = re.compile(r"test_(resize_downsample_scales_\w+_align_corners|maxunpool_export_with_output_shape)$")
+"""Cases whose expected values changed in `onnx` 1.24. The newer ones hold here."""
 REASONS = re.compile(
     r"these operators are not supported|tensors of type \w+ are not supported|only tensors are supported"
     r"|only with onesided=1|the standard's tests disagree|1 to 3 spatial axes"
@@ -25,7 +28,9 @@ def cases():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return collect_testcases(None)
+        generated = collect_testcases(None)
+    outdated = Version(onnx.__version__) < Version("1.24")
+    return [case for case in generated if not (outdated and CORRECTED.match(case.name))]
 
 
 def _array(x):
