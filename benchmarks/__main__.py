@@ -1,22 +1,56 @@
-"""Time Ferrule beside PyTorch, and print Markdown tables."""
+"""Time Ferrule beside its peers, and print Markdown tables."""
 
 import argparse
 import sys
+from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
+from typing import NamedTuple
 
 import ferrule as fr
-from benchmarks import calls, footprint, imported, steps
+from benchmarks import calls, footprint, imported, int4, steps
 from benchmarks.models import MODELS, TUNING
 from benchmarks.sides import DisagreementError
-from benchmarks.timing import Machine
+from benchmarks.timing import Machine, Pace
 from benchmarks.workers import WorkerError
 from benchmarks.workloads import WORKLOADS
 from ferrule.backends.cpu.host import usable_cores
 
-INFERENCE = ["resnet50", "minilm"]
-TABLES = ["layers", "kernels"]
-CALLS = ["parts", "alternating"]
-CPU_TABLES = ["start", "memory", *INFERENCE, "minilm-tuning", "minilm-start"]
+
+class Table(NamedTuple):
+    """A benchmark that prints a table of its own. One that is not `usual` runs only when it is named."""
+
+    run: Callable[[Machine, Pace], None]
+    on_gpu: bool = False
+    usual: bool = True
+
+
+def _language(table: str) -> Callable[[Machine, Pace], None]:
+    return lambda *arguments: getattr(import_module("benchmarks.language"), table)(*arguments)  # It needs extras.
+
+
+TABLES = {
+    "parts": Table(lambda *how: calls.print_parts("cnn", WORKLOADS["cnn"], *how), on_gpu=True),
+    "alternating": Table(lambda *how: calls.print_alternating("tiny", WORKLOADS["tiny"], *how), on_gpu=True),
+    "start": Table(lambda machine, _: footprint.print_start("cnn", WORKLOADS["cnn"], machine)),
+    "memory": Table(lambda machine, _: footprint.print_memory({x: WORKLOADS[x] for x in ("mlp", "cnn")}, machine)),
+    "minilm-tuning": Table(lambda *how: imported.print_fine_tuning("minilm", TUNING, *how)),
+    "minilm-start": Table(lambda machine, _: imported.print_start("minilm", MODELS["minilm"], machine)),
+    "int4": Table(int4.print_table, on_gpu=True),
+    "decode": Table(_language("print_decode"), usual=False),
+    "perplexity": Table(_language("print_perplexity"), on_gpu=True, usual=False),
+}
+USUAL_MODELS = ["resnet50", "minilm"]
+FILTERED = ["layers", "kernels"]
+
+
+def print_rows(name: str, words: list[str], machine: Machine) -> None:
+    """The rows of one of the long tables that contain any of `words`."""
+    module = import_module(f"benchmarks.{name}")  # It imports PyTorch, which takes seconds.
+    rows = module.matching(words) if name == "layers" else module.matching(words, machine)
+    if not rows:
+        sys.exit(f"error: no row of the table of {name} contains {' or '.join(words)}")
+    module.print_table(rows, machine)
 
 
 def main() -> None:
@@ -25,9 +59,8 @@ def main() -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"any of {', '.join([*WORKLOADS, *CALLS, *CPU_TABLES])} (default: all; on a GPU, up to alternating); "
-        f"{', '.join(name for name in MODELS if name not in INFERENCE)}; or "
-        "`layers` or `kernels`, then any words that its rows must contain one of",
+        help=f"any of {', '.join([*WORKLOADS, *MODELS, *TABLES])}; or `layers` or `kernels`, then any words that its "
+        "rows must contain one of. docs/performance.md says what runs by default",
     )
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for both sides (default: %(default)s)")
@@ -42,52 +75,32 @@ def main() -> None:
 
     device = fr.Device(options.device)
     machine = Machine(str(device), options.threads, options.precision)
-    known = [*WORKLOADS, *CALLS, *([] if machine.is_gpu else CPU_TABLES)]
-    is_mixed = machine.precision != "float32"
-    names = options.names or (list(WORKLOADS) if is_mixed else known)
-    known = list(dict.fromkeys([*known, *([] if machine.is_gpu else MODELS)]))
+    tables = {name: table for name, table in TABLES.items() if table.on_gpu or not machine.is_gpu}
+    models, is_mixed = {} if machine.is_gpu else MODELS, machine.precision != "float32"
+    others = [name for name in USUAL_MODELS if name in models] + [name for name in tables if tables[name].usual]
+    names, known = options.names or [*WORKLOADS, *([] if is_mixed else others)], [*WORKLOADS, *models, *tables]
     if not 1 <= machine.threads <= usable_cores():
         parser.error(f"--threads must be from 1 to {usable_cores()}, the cores that this process may use")
-    if options.compile and (not machine.is_gpu or names[0] in TABLES):
+    if options.compile and not (machine.is_gpu and set(names) & set(WORKLOADS)):
         parser.error("--compile is for the training workloads on a GPU")
     if is_mixed and not set(names) <= set(WORKLOADS):
         parser.error(f"--precision is for the training workloads, which are {', '.join(WORKLOADS)}")
-    if names[0] not in TABLES and (unknown := [name for name in names if name not in known]):
-        parser.error(f"there is no benchmark {unknown[0]!r} for {device}. Choose from {', '.join([*known, *TABLES])}")
+    if names[0] not in FILTERED and (unknown := [name for name in names if name not in known]):
+        parser.error(f"there is no benchmark {unknown[0]!r} for {device}. Choose from {', '.join(known + FILTERED)}")
 
     threads = "" if machine.is_gpu else f", threads: {machine.threads}"
     print(f"{device.name}{threads}, {machine.precision}. Ferrule {fr.__version__}, PyTorch {version('torch')}.")
-    if names[0] == "layers":
-        from benchmarks import layers  # It imports PyTorch, which takes seconds.
-
-        if not (cases := layers.matching(names[1:])):
-            parser.error(f"no row of the layers' table contains {' or '.join(names[1:])}")
-        layers.print_table(cases, machine)
-        return
-    if names[0] == "kernels":
-        from benchmarks import kernels
-
-        if not (rows := kernels.matching(names[1:], machine)):
-            parser.error(f"no row of the kernels' table contains {' or '.join(names[1:])}")
-        kernels.print_table(rows, machine)
+    if names[0] in FILTERED:
+        print_rows(names[0], names[1:], machine)
         return
     pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
     if workloads := {name: WORKLOADS[name] for name in names if name in WORKLOADS}:
         steps.print_table(workloads, machine, pace, compiled=options.compile)
-    if "parts" in names:
-        calls.print_parts("cnn", WORKLOADS["cnn"], machine, pace)
-    if "alternating" in names:
-        calls.print_alternating("tiny", WORKLOADS["tiny"], machine, pace)
-    if "start" in names:
-        footprint.print_start("cnn", WORKLOADS["cnn"], machine)
-    if "memory" in names:
-        footprint.print_memory({name: WORKLOADS[name] for name in ("mlp", "cnn")}, machine)
-    if models := {name: MODELS[name] for name in names if name in MODELS}:
-        imported.print_inference(models, machine, steps.CPU_PACE)
-    if "minilm-tuning" in names:
-        imported.print_fine_tuning("minilm", TUNING, machine, steps.CPU_PACE)
-    if "minilm-start" in names:
-        imported.print_start("minilm", MODELS["minilm"], machine)
+    if chosen := {name: models[name] for name in names if name in models}:
+        imported.print_inference(chosen, machine, pace)
+    for name in dict.fromkeys(names):
+        if name in tables:
+            tables[name].run(machine, pace)
 
 
 if __name__ == "__main__":

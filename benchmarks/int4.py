@@ -141,11 +141,11 @@ class TorchChain(Contender):
         return self._y.float().cpu().numpy()
 
 
-def print_table(machine: Machine, pace: Pace, **sizes: int) -> None:
+def print_table(machine: Machine, pace: Pace) -> None:
     if machine.is_gpu:
-        chain, peer, rows = Chain(128, "bfloat16", rounds=GPU_ROUNDS, **sizes), "Torch", {"bfloat16": (False, 5e-2)}
+        chain, peer, rows = Chain(128, "bfloat16", rounds=GPU_ROUNDS), "Torch", {"bfloat16": (False, 5e-2)}
     else:
-        chain, peer = Chain(32, "float32", **sizes), "OnnxRuntime"
+        chain, peer = Chain(32, "float32"), "OnnxRuntime"
         rows = {"float32": (False, 1e-4), "int8": (True, 5e-2)}
     name = "PyTorch" if machine.is_gpu else "ONNX Runtime"
     report.heading("int4, activations", "Ferrule, ms", f"{name}, ms", "Times faster", "Ferrule, GB/s")

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -179,14 +180,16 @@ def print_memory(folder: Path, weights: Path) -> None:
 
 
 def print_decode(machine: Machine, pace: Pace) -> None:
+    if find_spec("llama_cpp") is None:
+        sys.exit("error: decode needs llama.cpp, built for this host: pip install llama-cpp-python")
     folder = llama.find_model(llama.DEFAULT_MODEL)
     with q4_0_file(folder) as weights:
         print_speed(folder, weights, machine, pace)
         print_memory(folder, weights)
 
 
-def print_perplexity(machine: Machine, model: str = llama.DEFAULT_MODEL) -> None:
-    folder, graph = llama.find_model(model), fr.Graph()
+def print_perplexity(machine: Machine, _: Pace) -> None:
+    folder, graph = llama.find_model(llama.DEFAULT_MODEL), fr.Graph()
     tokens = graph.input("tokens", (1, WINDOW), "int64")
     logits = llama.Llama(llama.Config(folder))(tokens)
     graph.output("loss", fr.layers.Loss("softmax_cross_entropy")(logits[:, :-1], tokens[:, 1:]))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ferrule as fr
-from benchmarks import calls, footprint, layer_sides, layers, steps
+from benchmarks import calls, footprint, int4, layer_sides, layers, steps
 from benchmarks.layer_cases import CASES
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine, Pace, summarize
@@ -51,6 +51,14 @@ def test_several_calls_agree_with_one_and_with_pytorch(capsys):
     for print_table in (calls.print_parts, calls.print_alternating):
         print_table("tiny", replace(WORKLOADS["tiny"], batch=4), MACHINE, ONE_STEP)
         assert [row[0] for row in rows(capsys.readouterr().out)] == ["`tiny`"]
+
+
+@pytest.mark.parametrize(("int8", "tolerance"), [(False, 1e-5), (True, 3e-2)])
+def test_4_bit_products_agree_with_onnx_runtime(int8, tolerance):
+    pytest.importorskip("onnxruntime")
+    chain = int4.Chain(32, "float32", depth=64, width=96, sets=2)
+    ours, theirs = (side(chain, MACHINE, int8).result() for side in (int4.FerruleChain, int4.OnnxRuntimeChain))
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * abs(theirs).max())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
