@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import ferrule as fr
+import ferrule.onnx
 from benchmarks.ferrule_side import Training
 from benchmarks.models import Model, Tuning
 from benchmarks.timing import Contender, Machine
@@ -12,7 +13,7 @@ from benchmarks.timing import Contender, Machine
 
 class Inference(Contender):
     def __init__(self, path: Path, model: Model, machine: Machine) -> None:
-        self._inference = fr.InferenceGraph(fr.onnx.load(path), device=machine.device, threads=machine.threads)
+        self._inference = fr.InferenceGraph(ferrule.onnx.load(path), device=machine.device, threads=machine.threads)
         self._inputs = model.data()
 
     def step(self) -> dict[str, fr.Array]:
@@ -24,7 +25,7 @@ class Inference(Contender):
 
 class FineTuning(Training):
     def __init__(self, path: Path, tuning: Tuning, machine: Machine) -> None:
-        graph = fr.onnx.load(path, trainable=True)
+        graph = ferrule.onnx.load(path, trainable=True)
         (tokens,) = graph.outputs.values()
         logits = fr.layers.FullyConnected(tuning.classes, bias=False, init=tuning.head())(tokens.mean(1))
         loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("labels", tokens.shape[:1], "int64"))

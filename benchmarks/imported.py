@@ -45,11 +45,14 @@ def print_fine_tuning(name: str, tuning: Tuning, machine: Machine, pace: Pace) -
         report.row(f"`{name}`", *report.cells(comparison), comparison.setup)
 
 
-def first_result_seconds(module: str, environment: Mapping[str, str], *arguments: object) -> float:
+def first_result_seconds(module: str, environment: Mapping[str, str], *arguments: object) -> tuple[float, float]:
+    """The time from the start of a process, and from the end of its imports."""
     start = time.perf_counter()
     with Worker(module, environment) as worker:
+        worker.clear()  # It answers once it has imported the module.
+        imported = time.perf_counter()
         worker.make("Inference", *arguments).call("result")
-        return time.perf_counter() - start
+        return time.perf_counter() - start, time.perf_counter() - imported
 
 
 def print_start(name: str, model: Model, machine: Machine, rounds: int = 5) -> None:
@@ -63,8 +66,8 @@ def print_start(name: str, model: Model, machine: Machine, rounds: int = 5) -> N
             for _ in range(rounds)
         ]
         compiled = first_result_seconds(TORCH, {"TORCHINDUCTOR_CACHE_DIR": torch_cache}, model, machine, True)
-    report.heading("From the start of the process", "Ferrule, s", "Peer", "Peer, s", "Ratio")
-    for state, peer, pairs in (("empty", "torch.compile", [[empty, compiled]]), ("warm", "ONNX Runtime", warm)):
-        ours, theirs = (f"{median(times):.2f}" for times in zip(*pairs, strict=True))
-        ratio = median(a / b for a, b in pairs)
-        report.row(f"First result of `{name}`, {state} cache", ours, peer, theirs, f"{ratio:.2f}")
+    report.heading(f"Loading `{name}`, and its first result", "Ferrule, s", "Peer", "Peer, s", "Ratio")
+    for state, peer, pairs in (("Empty", "torch.compile", [[empty, compiled]]), ("Warm", "ONNX Runtime", warm)):
+        for since, (ours, theirs) in zip(("with", "without"), np.transpose(pairs), strict=True):
+            cells = f"{median(ours):.2f}", peer, f"{median(theirs):.2f}", f"{median(ours / theirs):.2f}"
+            report.row(f"{state} cache, {since} imports", *cells)

@@ -86,7 +86,7 @@ class CpuBackend:
         array.fill(0)
 
     def upload(self, source: HostArray, destination: HostArray) -> None:
-        destination[...] = source
+        memory.copy(source, destination)
 
     def download(self, source: HostArray) -> HostArray:
         return source

@@ -29,6 +29,19 @@ def allocate(shape: tuple[int, ...], dtype: DataType) -> HostArray:
     return raw[start : start + nbytes].view(dtype.numpy).reshape(shape)
 
 
+def copy(source: HostArray, destination: HostArray) -> None:
+    """The short rows of a weight's panels are copied as single elements, which NumPy does twice as fast."""
+    alike = (source.shape, source.dtype) == (destination.shape, destination.dtype)
+    if (
+        alike
+        and not source.flags.c_contiguous
+        and source.strides[-1:] == destination.strides[-1:] == (source.itemsize,)
+    ):
+        row = np.dtype((np.void, source.shape[-1] * source.itemsize))
+        source, destination = source.view(row), destination.view(row)
+    destination[...] = source
+
+
 class Recycler:
     """Arrays for one large result, in memory that an earlier one has given back if there is any.
 
