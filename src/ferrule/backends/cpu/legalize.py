@@ -31,6 +31,7 @@ from ferrule.ir.views import (
     Reshape,
     Slice,
     Transpose,
+    View,
     broadcast,
     full,
     inverse,
@@ -42,6 +43,7 @@ from ferrule.ir.windows import Slide, Slides, Windows, fold, padded
 
 ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
 PACKING_ROWS = 100  # Rows of a product from which it pays to pack its right operand.
+REARRANGING = (Identity, Reshape, Transpose)
 NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
 
 
@@ -88,7 +90,7 @@ def _in_rows(x: Value, tile: int | None = None) -> Value:
     """
     *_, row, column = at = index_symbols(x.shape)
     base = holder = x
-    while x.ndim > 2 and x.shape[-1] != 1 and (isinstance(base.op, Reshape | Transpose) or base.op == Identity()):
+    while x.ndim > 2 and x.shape[-1] != 1 and isinstance(base.op, View) and type(base.op) in REARRANGING:
         base, at = base.operands[0], base.op.source(at, base.operands[0].type)
         start = at[-1] - column
         is_run = not any(dims.as_symbol(column) in dims.symbols_of(place) for place in (*at[:-1], start))
