@@ -90,7 +90,7 @@ def _in_rows(x: Value, tile: int | None = None) -> Value:
     """
     *_, row, column = at = index_symbols(x.shape)
     base = holder = x
-    while x.ndim > 2 and x.shape[-1] != 1 and isinstance(base.op, View) and type(base.op) in REARRANGING:
+    while x.ndim > 2 and x.shape[-1] != 1 and type(base.op) in REARRANGING and isinstance(base.op, View):
         base, at = base.operands[0], base.op.source(at, base.operands[0].type)
         start = at[-1] - column
         is_run = not any(dims.as_symbol(column) in dims.symbols_of(place) for place in (*at[:-1], start))
