@@ -91,7 +91,8 @@ def _in_rows(x: Value, tile: int | None = None) -> Value:
     *_, row, column = at = index_symbols(x.shape)
     base = holder = x
     while x.ndim > 2 and x.shape[-1] != 1 and type(base.op) in REARRANGING and isinstance(base.op, View):
-        base, at = base.operands[0], base.op.source(at, base.operands[0].type)
+        at = base.op.source(at, base.operands[0].type)
+        (base,) = base.operands
         start = at[-1] - column
         is_run = not any(dims.as_symbol(column) in dims.symbols_of(place) for place in (*at[:-1], start))
         if is_run and start != 0 and start % (tile or 1) == 0 and dims.as_symbol(row) not in dims.symbols_of(start):
