@@ -1,5 +1,6 @@
 """A graph's own methods, its descriptions for people, and tensors' descriptors, types and quantization."""
 
+import operator
 import shutil
 import subprocess
 import tracemalloc
@@ -149,6 +150,49 @@ def test_lstm_reads_lengths_from_the_descriptor(tmp_path):
     x, lstm, feed = fr.Graph.load(tmp_path / "graph").copy().inputs["x"], LSTM(3), {"x": X.reshape(2, 5, 2)}
     described, given = fr.stack([lstm(x), lstm(x + 0, lengths=[3, 1])]).eval(feed, device="cpu")
     assert (described == given).all() and described[1, 0].all() and not described[1, 1:].any()
+
+
+def test_lengths_that_would_be_lost_on_the_way_to_an_lstm_are_an_error():
+    x = fr.Graph().input("x", fr.TensorDescriptor((2, 5, 2), sequence_lengths=[3, 1]))
+    for source, batch_first in [(LSTM(2)(x), True), (x.swapaxes(0, 1), False)]:
+        with pytest.raises(fr.ArgumentError, match="from the input 'x', whose sequence lengths"):
+            LSTM(3, batch_first=batch_first)(source)
+    assert LSTM(3)(x.graph.input("other", x.shape)).shape == (2, 5, 3)
+
+
+def test_shapes_take_the_names_of_axes():
+    g = fr.Graph()
+    x = g.input("x", ("batch", 4))
+    assert x.reshape("batch", 2, 2).shape == g.random_normal(("batch", 2, 2)).shape == (x.shape[0], 2, 2)
+    with pytest.raises(fr.UnknownNameError, match="no input has the axis 'bach'"):
+        g.random_uniform(("bach", 2))
+
+
+def test_a_state_can_be_assigned_a_number():
+    g = fr.Graph()
+    is_first = g.output("is_first", g.state("is_first", (), init=1))
+    g.assign(is_first, 0)
+    inference = fr.InferenceGraph(g, device="cpu")
+    assert [inference.execute({})["is_first"].item() for _ in range(2)] == [1, 0]
+
+
+def test_members_of_enumerations_describe_themselves():
+    assert fr.DeviceType("cpu").debug_description == "DeviceType.CPU"
+
+
+def test_an_array_may_be_the_left_operand():
+    g, left, right = fr.Graph(), np.int32([[5, 2], [3, 7]]), np.int32([[1, 2], [4, 3]])
+    names = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne"
+    functions, x = [getattr(operator, name) for name in names.split()], g.constant(right)
+    results = [function(left, x).astype("float32") for function in functions] + [left.astype("f") @ x.astype("float32")]
+    assert_close(fr.stack(results).eval(device="cpu"), np.stack([*(f(left, right) for f in functions), left @ right]))
+    assert (np.float64(2) * x.astype("float16")).dtype == "float16" and len(x) == np.ndim(x) == 2
+
+
+@pytest.mark.parametrize("function", [np.exp, np.sum, np.mean, np.maximum.reduce, len, float, int, round])
+def test_what_needs_values_is_refused(function):
+    with pytest.raises(fr.DataTypeError, match=r"until it|fixed length"):
+        function(fr.Graph().input("x", ("batch",)))
 
 
 def test_the_cpu_reads_wrapped_memory_in_place():

@@ -198,9 +198,60 @@ def test_substitute_replaces_a_head(device, tmp_path):
     labels = torch.tensor([6, 5, 4, 3, 2])
     loss = g.tensors["loss"].eval({"x": X, "y": labels}, device=device)
     assert_close(loss, torch.nn.functional.cross_entropy(expected, labels))
-    assert "head.weight" not in g.extract(g.outputs).parameters
+    for each in (g, reloaded(g, tmp_path), g.copy()):
+        assert list(each.state_dict()) == ["body.weight", "body.bias", "wide.weight", "wide.bias"]
+        assert [layer.name for layer in each.layers] == ["body", "loss", "softmax", "wide"]
+        assert "head" not in each.tensors and "head" not in each.summary()
     with pytest.raises(fr.ArgumentError, match="Make a new one"):
         old.gradients({"x": X, "y": [0] * 5})
+
+
+class Remembering(fr.Layer):
+    """Has a state, a child whose weight it shares, and a tensor that it keeps but does not return."""
+
+    def __init__(self, shared, name):
+        super().__init__(name=name)
+        self.shared, self.lstm = shared, LSTM(4, return_sequences=False)
+
+    def forward(self, x):
+        self.aside, last = x * 3, self.state("last", (4,))
+        y = self.shared(self.lstm(x[:, None])[:, 0] + last)
+        x.graph.assign(last, y.mean(0))
+        return y
+
+
+def test_substitute_removes_just_what_served_the_old_tensor(tmp_path):
+    g, shared = fr.Graph(seed=0), FullyConnected(4, name="shared")
+    x, block = g.input("x", ("batch", 4)), Remembering(shared, "block")
+    old = block(x)
+    y = g.output("y", Dropout(0.5, name="drop")(shared(x)) + old)
+    before = fr.TrainingGraph(g, old.sum(), fr.optimizers.SGD(0.1), device="cpu", outputs={"old": old})
+    g.output("aside", block.aside)
+    g.substitute(old, x * 0)
+    assert list(g.parameters) == ["block.shared.weight", "block.shared.bias"] and "block.last" not in g.tensors
+    weights = g.state_dict()
+    for each in (g, reloaded(g, tmp_path)):
+        results = run(each, x=X)
+        assert_close(results["y"], X @ weights["block.shared.weight"].T + weights["block.shared.bias"])
+        assert_close(results["aside"], 3 * X)
+    for attempt in (lambda: old + y, lambda: old.eval({"x": X}), lambda: before.save(tmp_path / "run")):
+        with pytest.raises(fr.ArgumentError, match="has left its graph"):
+            attempt()
+
+
+def test_a_tensor_from_a_call_that_failed_is_refused():
+    x, block = fr.Graph().input("x", (2, 4)), Remembering(FullyConnected(5), "block")
+    with pytest.raises(fr.ShapeError, match="the state has shape"):
+        block(x)
+    with pytest.raises(fr.ArgumentError, match="has left its graph"):
+        block.aside.sum()
+
+
+def test_extract_cuts_where_a_length_is_a_formula():
+    x = fr.Graph().input("x", ("batch", 4))
+    rows = x.reshape(-1, 2)
+    tail = x.graph.extract({"y": rows.sum(1)}, inputs={"rows": rows})
+    assert_close(run(tail, rows=X[:3, :2])["y"], X[:3, :2].sum(1))
 
 
 def test_substitute_leaves_what_the_new_tensor_needs():

@@ -32,6 +32,29 @@ class Product(torch.autograd.Function):
 product = fr.custom_gradient(lambda a, b: fr.sin(a * b), lambda dy, y, a, b: (dy * y * b, (dy * a * a).sum(0)))
 
 
+class Pair(torch.autograd.Function):
+    """Its gradient is not linear in those of its results, so it must be given them all at once."""
+
+    @staticmethod
+    def forward(context, x):
+        y = x.sin(), x.sum(0), x.argmax(0), x.cos()
+        context.save_for_backward(y[0])
+        return y
+
+    @staticmethod
+    def backward(context, *dy):
+        return dy[0] * dy[1] * context.saved_tensors[0] + dy[3]
+
+
+pair = fr.custom_gradient(
+    lambda x: (fr.sin(x), x.sum(0), x.argmax(0), fr.cos(x)), lambda dy, y, x: dy[0] * dy[1] * y[0] + dy[3]
+)
+
+
+def mixed(sine, total, index, unused):
+    return sine * sine * total + index
+
+
 def slope(y, x):
     return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
 
@@ -43,6 +66,13 @@ CASES = [
         lambda a, b: fr.gradient(product(a, b) ** 2, a),
         lambda a, b: slope(Product.apply(a, b) ** 2, a),
         [normal(3, 17), normal(17)],
+    ),
+    Case("several", lambda x: mixed(*pair(x)), lambda x: mixed(*Pair.apply(x)), [normal(3, 17)]),
+    Case(
+        "several-second",
+        lambda x: fr.gradient(mixed(*pair(x)), x),
+        lambda x: slope(mixed(*Pair.apply(x)), x),
+        [normal(3, 17)],
     ),
 ]
 
@@ -95,7 +125,7 @@ def test_custom_gradient_survives_saving_copying_and_inlining(tmp_path, device):
         (fr.exp, lambda dy, y, x: 1.0, "expected a tensor"),
         (fr.exp, None, "gradient must be a function"),
         (fr.isnan, lambda dy, y, x: dy, "only floats have gradients"),
-        (lambda x: (x, x), lambda dy, y, x: dy, "expected a tensor, but got a tuple"),
+        (lambda x: (x, 1.0), lambda dy, y, x: dy[0], "expected a tensor, but got a float"),
     ],
 )
 def test_a_bad_custom_gradient_adds_nothing(function, gradient, message):

@@ -100,7 +100,7 @@ BAD_GRAPHS = [
     (on((2, 3), lambda x: x.sum(2)), "axis 2 does not exist"),
     (on((2, 3), lambda x: x[2]), "index 2 is outside axis 0"),
     (on((2, 3), lambda x: x & x), "takes integers or Booleans, but got float32"),
-    (on((2, 3), lambda x: x.astype("complex64")), "'complex64' is not a data type"),
+    (on((2, 3), lambda x: x.astype("complex64")), "no tensor can have it"),
     (on((), bool), "no truth value"),
     (on((), lambda x: x + 300, "uint8"), "300 does not fit in uint8"),
     (on((), lambda x: x + fr.Graph().input("x", ())), "different graphs"),

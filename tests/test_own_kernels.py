@@ -349,3 +349,21 @@ def copy(k, x, y):
 def test_a_mistake_in_the_class_names_the_kernel(kernel, message):
     with pytest.raises(fr.FerruleError, match=f"^{type(kernel).__name__}: .*{message}"):
         gradient_of(kernel)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda k, x: k.when(x[0] > 1), "Write `with k.when"),
+        (lambda k, x: bool(k.when(x[0] > 1)), "Write `with k.when"),
+        (lambda k, x: list(k.loop(3)), "Write `with k.loop"),
+        (lambda k, x: np.exp(x[0]), "those in fr.lang"),
+    ],
+)
+def test_habits_from_python_and_numpy_are_refused(mistake, message):
+    def code(k, x, y):
+        mistake(k, x)
+        y[0] = x[0]
+
+    with pytest.raises(fr.FerruleError, match=message):
+        kernel_of(code, device="cpu")(np.ones(2))

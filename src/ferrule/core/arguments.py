@@ -13,6 +13,11 @@ from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, l
 class Choice(StrEnum):
     """An enumeration whose members may also be given as their lower-case names."""
 
+    @property
+    def debug_description(self) -> str:
+        """The member as it is written in code, such as `DeviceType.CPU`."""
+        return f"{type(self).__name__}.{self.name}"
+
     @classmethod
     def _missing_(cls, value: object) -> Self:
         members = listing((member.value for member in cls), limit=len(cls))

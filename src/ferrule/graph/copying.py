@@ -11,9 +11,10 @@ from ferrule.core.arguments import text
 from ferrule.core.dims import Dim, Symbol, Symbolic
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.graph import Graph
 from ferrule.graph.layer import Layer
-from ferrule.graph.node import Call, Node, nodes_behind
+from ferrule.graph.node import Call, Node, nodes_that_run
 from ferrule.graph.parameters import Weight
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.tensor import Tensor, apply, graph_of, tensors
@@ -129,12 +130,8 @@ def _resized(setting: Any, sizes: Mapping[Symbol, Dim]) -> Any:
 
 
 def _needed(graph: Graph, outputs: Iterable[Tensor], given: Mapping[Tensor, object]) -> list[Node]:
-    """The nodes behind `outputs`, and behind the assignments to the states that those read, short of `given`."""
-    known, nodes, pending = dict(given), set(), list(outputs)
-    while found := nodes_behind(pending, known):
-        nodes.update(found)
-        known |= {result: None for node in found for result in node.results}
-        pending = [graph._assignments[x] for node in found for x in node.results if x in graph._assignments]
+    """The nodes that `outputs` need, short of `given`, with the inputs first."""
+    nodes = nodes_that_run(outputs, graph._assignments, given)
     # An input may be needed just for the size of an axis.
     inputs = [*given, *(node.results[0] for node in nodes if node.operation == "input")]
     for axis in sorted({axis for node in nodes for axis in node.named_axes()}):
@@ -166,14 +163,19 @@ def extract(graph: Graph, outputs: object, inputs: object) -> Graph:
     for name, tensor in cuts.items():
         if tensor in replay.twins:
             raise ArgumentError(f"inputs holds {tensor} twice.")
-        replay.twins[tensor] = replay.target.input(name, tensor.descriptor)
+        replay.twins[tensor] = replay.target.input(name, _as_input(tensor))
     replay.add(_needed(graph, results.values(), replay.twins))
     return _finish(replay, results)
 
 
+def _as_input(tensor: Tensor) -> TensorDescriptor:
+    """A length that was computed from named axes becomes an axis of its own, named by its formula."""
+    shape = [length if isinstance(length, int) else str(length) for length in tensor.shape]
+    return TensorDescriptor(shape, tensor.dtype, sequence_lengths=tensor.descriptor.sequence_lengths)
+
+
 def _by_name(graph: Graph, role: str, chosen: object) -> dict[str, Tensor]:
     """Tensors by name, from a mapping, or from one or more tensors or names in `Graph.tensors`."""
-
     if isinstance(chosen, Mapping):
         return {text(f"the name of an {role}", name): graph._tensor(item) for name, item in chosen.items()}
     declared = {tensor: name for name, tensor in graph._outputs.items()}

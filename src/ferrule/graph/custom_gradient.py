@@ -4,56 +4,70 @@ The user's gradient is traced at once, into ordinary nodes that read stand-ins f
 has one needs none of the user's code to be saved, copied or inlined.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
-from ferrule.core.errors import DataTypeError, ShapeError, blaming
+from ferrule.core.errors import DataTypeError, ShapeError, blaming, listing
 from ferrule.graph.configured import call
+from ferrule.graph.graph import Graph
 from ferrule.graph.node import Node
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.tensor import Tensor, apply, graph_of, tensors
-from ferrule.ir.custom_gradient import CustomGradient, StandIn
+from ferrule.graph.tensor import Tensor, apply, apply_many, graph_of, tensors
+from ferrule.ir.custom_gradient import CustomGradient, StandIn, results_of
 from ferrule.ir.elementwise import cast
 from ferrule.ir.value import Value
 from ferrule.ir.views import assume_shape
 
 
-def custom_gradient(function: Callable[..., Tensor], gradient: Callable[..., Any]) -> Callable[..., Tensor]:
-    """`function(*sources)`, which returns one float tensor `y`, with `gradient(dy, y, *sources)` as its gradient.
+def custom_gradient(function: Callable[..., Any], gradient: Callable[..., Any]) -> Callable[..., Any]:
+    """`y = function(*sources)` with `gradient(dy, y, *sources)` as its gradient.
 
-    `gradient` returns a tensor of the source's shape, or a list with one for each source; None means that no gradient
-    flows there. It can be differentiated in turn. Keyword arguments go to both functions. Parameters and other
-    tensors that `function` uses without taking them as sources keep their ordinary gradient.
+    `y` is a tensor or a tuple of them, and `dy` is like it, with zeros for a result that has no gradient. `gradient`
+    returns a tensor of the source's shape, or a list with one for each source; None means that no gradient flows
+    there. It can be differentiated in turn. Keyword arguments go to both functions. Parameters and other tensors that
+    `function` uses without taking them as sources keep their ordinary gradient.
     """
     for role, given in {"function": function, "gradient": gradient}.items():
         if not callable(given):
             raise DataTypeError(f"{role} must be a function of tensors, but is {given!r}.")
 
     @wraps(function, updated=())
-    def applied(*operands: Any, **options: Any) -> Tensor:
+    def applied(*operands: Any, **options: Any) -> Any:
         with blaming(getattr(function, "__name__", type(function).__name__)):
             graph = graph_of(*operands)
             with graph._within(graph._scope, training=True):
-                sources = tensors(*operands)
-                detached = [x.detach() for x in sources]
-                first = len(graph._nodes)
-                y = graph._member(call(function, *detached, **options))
-                if not y.dtype.is_float:
-                    raise DataTypeError(f"only floats have gradients, but the result is {y._type}.")
-                captures = _captures(y, graph._nodes[first:], detached)
-                stand_ins = [apply("stand_in", y, role=role) for role in ("dy", "y")]
-                gradients = each_gradient(sources, call(gradient, *stand_ins, *sources, **options))
-                pairs = (x for pair in zip(sources, gradients, strict=True) if pair[1] is not None for x in pair)
-                return apply("custom_gradient", y, *stand_ins, *map(graph._member, pairs), captures=captures)
+                return _traced(graph, function, gradient, tensors(*operands), options)
 
     return applied
 
 
-def _captures(y: Tensor, nodes: Sequence[Node], sources: Sequence[Tensor]) -> bool:
-    """Whether `nodes`, which compute `y`, read a float that could have a gradient but is not among `sources`."""
+def _traced(
+    graph: Graph,
+    function: Callable[..., Any],
+    gradient: Callable[..., Any],
+    sources: Sequence[Tensor],
+    options: Mapping[str, Any],
+) -> Tensor | tuple[Tensor, ...]:
+    detached = [x.detach() for x in sources]
+    first = len(graph._nodes)
+    returned = call(function, *detached, **options)
+    several = isinstance(returned, tuple | list)
+    ys = graph._members(returned if several else [returned])
+    if not any(y.dtype.is_float for y in ys):
+        raise DataTypeError(f"only floats have gradients, but it returned {listing(y.dtype.value for y in ys)}.")
+    captures = _captures(ys, graph._nodes[first:], detached)
+    dy, y = (tuple(apply("stand_in", x, role=role) for x in ys) for role in ("dy", "y"))
+    gradients = each_gradient(sources, call(gradient, *((dy, y) if several else (*dy, *y)), *sources, **options))
+    pairs = graph._members([x for pair in zip(sources, gradients, strict=True) if pair[1] is not None for x in pair])
+    results = apply_many("custom_gradient", *ys, *dy, *y, *pairs, count=len(ys), captures=captures)
+    return results if several else results[0]
+
+
+def _captures(ys: Sequence[Tensor], nodes: Sequence[Node], sources: Sequence[Tensor]) -> bool:
+    """Whether `nodes`, which compute `ys`, read a float that could have a gradient but is not among `sources`."""
     own = {*sources, *(x for node in nodes if node.operation != "parameter" for x in node.results)}
-    read = [y, *(x for node in nodes for x in node.sources)]
+    read = [*ys, *(x for node in nodes for x in node.sources)]
     return any(x.dtype.is_float and x not in own and x._node.operation != "constant" for x in read)
 
 
@@ -82,6 +96,7 @@ def _stand_in(context: Context, y: Value, *, role: str) -> Value:
 
 
 @operation("custom_gradient")
-def _custom_gradient(context: Context, y: Value, dy: Value, result: Value, *pairs: Value, captures: bool) -> Value:
-    sources = pairs[::2]
-    return CustomGradient(captures)(y, dy, result, *sources, *map(fitted, pairs[1::2], sources))
+def _custom_gradient(context: Context, *operands: Value, captures: bool, count: int = 1) -> tuple[Value, ...]:
+    """After the results and their two kinds of stand-ins come pairs of a source and its gradient."""
+    ys, sources, gradients = operands[: 3 * count], operands[3 * count :: 2], operands[3 * count + 1 :: 2]
+    return results_of(CustomGradient(count, captures)(*ys, *sources, *map(fitted, gradients, sources)))

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.core import dims
-from ferrule.core.arguments import integer, text
-from ferrule.core.dims import Dim, Shape, Symbol
+from ferrule.core.arguments import integer
+from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ShapeError
-from ferrule.graph.tensor import lengths
+from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.graph.node import nodes_behind
+from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
 from ferrule.runtime.feeding import host_array
 
@@ -29,8 +30,7 @@ class TensorDescriptor:
     def __init__(
         self, shape: Sequence[Dim | str], dtype: DataType | str = "float32", *, sequence_lengths: Any = None
     ) -> None:
-        items = shape if isinstance(shape, tuple | list) else [shape]
-        sizes = lengths([Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in items])
+        sizes = lengths(shape)
         steps = None if sequence_lengths is None else _checked(sequence_lengths, sizes)
         vars(self).update(vars(TensorType(sizes, DataType(dtype))), sequence_lengths=steps)
 
@@ -61,6 +61,21 @@ class TensorDescriptor:
         if (steps := self.sequence_lengths) is None:
             return None
         return tuple(sum(length > step for length in steps) for step in range(max(steps, default=0)))
+
+
+def declared_lengths(x: Tensor) -> tuple[int, ...] | None:
+    """The sequence lengths of `x`, if it is an input that has some.
+
+    What was computed from such an input may or may not have its padding in the same places, so that is not guessed.
+    """
+    for name, origin in x.graph.inputs.items():
+        is_alike = origin.descriptor.sequence_lengths is not None and set(origin.shape[:2]) == set(x.shape[:2])
+        if is_alike and origin is not x and origin._node in nodes_behind([x], {}):
+            raise ArgumentError(
+                f"its source comes from the input {name!r}, whose sequence lengths do not pass on to other tensors. "
+                f"Pass lengths=graph.inputs[{name!r}].descriptor.sequence_lengths, or other lengths."
+            )
+    return x.descriptor.sequence_lengths
 
 
 def _checked(sequence_lengths: Any, shape: Shape) -> tuple[int, ...]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Never
 
@@ -14,39 +12,25 @@ import numpy as np
 from ferrule.core import dims
 from ferrule.core.arguments import flag, integer, text
 from ferrule.core.dims import Dim, Symbolic
-from ferrule.core.dtypes import DataType, HostArray, convert_losslessly, working_type
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.core.dtypes import DataType, convert_losslessly, working_type
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming, listing
 from ferrule.graph import configured, files, state_dict
 from ferrule.graph.descriptors import TensorDescriptor
-from ferrule.graph.initializers import Initializer, first_values
-from ferrule.graph.lowering import result_types
+from ferrule.graph.initializers import Initializer
 from ferrule.graph.named import Named
-from ferrule.graph.node import Call, Node
-from ferrule.graph.parameters import Parameter, Parameters, Weight
+from ferrule.graph.node import Call
+from ferrule.graph.parameters import Parameter, Parameters
 from ferrule.graph.seeds import next_seed
 from ferrule.graph.shortcuts import Shortcuts
-from ferrule.graph.tensor import Tensor, lengths
+from ferrule.graph.tensor import Tensor, lengths, tensors
 from ferrule.ir.value import TensorType
-from ferrule.quantization.array import QuantizedArray
 from ferrule.runtime.feeding import host_array
-from ferrule.runtime.guards import Guard, combine
-from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from ferrule.graph.layer import Layer
 
 Path = str | PathLike[str]
 Chosen = Tensor | str | Sequence[Tensor | str] | Mapping[str, Tensor | str]
-
-
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """The declaration of a state. Each executable has its own storage for it."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: DataType
-    initial: Callable[[], HostArray]
 
 
 class Graph(Shortcuts):
@@ -58,28 +42,9 @@ class Graph(Shortcuts):
     """
 
     def __init__(self, *, seed: int | None = None, dtype: DataType | str = "float32") -> None:
-        self._seed = next_seed() if seed is None else integer("seed", seed, least=0) % 2**64
-        self._dtype = DataType(dtype)
-        if not self._dtype.is_float:
-            raise DataTypeError(f"a graph's parameters must be floats, but dtype is {self._dtype}.")
-        self._nodes: list[Node] = []
-        self._inputs: dict[str, Tensor] = {}
-        self._outputs: dict[str, Tensor] = {}
-        self._parameters: dict[str, Parameter] = {}
-        self._adopted: dict[object, Parameter] = {}  # By `Weight.identity`.
-        self._states: dict[str, Tensor] = {}
-        self._assignments: dict[Tensor, Tensor] = {}
-        self._layer_names: dict[str, None] = {}
-        self._calls: list[Call] = []  # In the order in which they began.
-        self._labels: dict[str, Tensor] = {}
-        self._layer_results: dict[str, Tensor] = {}
-        self._scope, self._training = "", True
-        self._call: Call | None = None
-        self._guard = Guard()
-        self._all_guards = {self._guard}  # Also those of the weights that come from other graphs.
-        self._executables = 0
-        self._revision = 0  # Counts the changes to nodes that were already there.
-        self._skipped_streams = 0
+        if not DataType(dtype).is_float:
+            raise DataTypeError(f"a graph's parameters must be floats, but dtype is {DataType(dtype)}.")
+        super().__init__(next_seed() if seed is None else integer("seed", seed, least=0) % 2**64, DataType(dtype))
 
     @property
     def seed(self) -> int:
@@ -216,7 +181,8 @@ class Graph(Shortcuts):
     def substitute(self, old: Tensor | str, new: Tensor | str) -> None:
         """Change this graph: all that reads `old`, outputs too, reads `new` instead, except what `new` itself needs.
 
-        Another shape or type is carried on to the tensors that follow. Make new executables afterwards.
+        Another shape or type is carried on to the tensors that follow. The layers, parameters and states that served
+        only `old` leave the graph. Make new executables afterwards.
         """
         from ferrule.graph.substitution import substitute
 
@@ -254,7 +220,7 @@ class Graph(Shortcuts):
         """Declare a tensor that each executable keeps on its device between runs. See `assign`."""
         return self._adopt_slot(self._new_slot(text("name", name), shape, dtype, init))
 
-    def assign(self, state: Tensor, value: Tensor) -> None:
+    def assign(self, state: Tensor, value: Any) -> None:
         """Give `state` a new value at the end of each run that reads it. Reads see the value from before."""
         node = self._member(state)._node
         with blaming(node.label):
@@ -262,7 +228,8 @@ class Graph(Shortcuts):
                 raise ArgumentError("only a tensor from Graph.state can be assigned.")
             if state in self._assignments:
                 raise ArgumentError("this state is assigned already.")
-            if self._member(value).shape != state.shape:
+            value = self._member(tensors(state, value)[1])
+            if value.shape != state.shape:
                 raise ShapeError(f"the state has shape {state.shape}, but the value has {value.shape}.")
             self._assignments[state] = value if value.dtype is state.dtype else value.astype(state.dtype)
 
@@ -277,15 +244,15 @@ class Graph(Shortcuts):
         array = np.array(convert_losslessly(array, DataType(dtype or natural)))
         return self._leaf(Tensor, "constant", self._scope, TensorType(array.shape, DataType(array.dtype)), array)
 
-    def arange(self, length: Dim) -> Tensor:
+    def arange(self, length: Dim | str) -> Tensor:
         """The int64 values 0, 1, ... up to `length`, which may be a named axis's size."""
         return self._apply("arange", (), {"length": lengths([length])[0]})[0]
 
-    def random_uniform(self, shape: Sequence[Dim]) -> Tensor:
+    def random_uniform(self, shape: Sequence[Dim | str]) -> Tensor:
         """float32 values from 0 up to 1, fresh in every run."""
         return self._apply("random", (), {"distribution": "uniform", "shape": lengths(shape)})[0]
 
-    def random_normal(self, shape: Sequence[Dim]) -> Tensor:
+    def random_normal(self, shape: Sequence[Dim | str]) -> Tensor:
         """Standard normal float32 values, fresh in every run."""
         return self._apply("random", (), {"distribution": "normal", "shape": lengths(shape)})[0]
 
@@ -326,22 +293,11 @@ class Graph(Shortcuts):
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes from {list(self._inputs)} to {list(self._outputs)}>"
 
-    def _locked(self) -> AbstractContextManager[object]:
-        """Keeps other threads from every storage that this graph uses."""
-        return combine(self._all_guards).held
-
     def __reduce__(self) -> Never:
         raise DataTypeError(
             "a graph, and a layer or executable that uses one, cannot be pickled or copied. Use save and load, "
             "or Graph.copy."
         )
-
-    def _member(self, tensor: object) -> Tensor:
-        if not isinstance(tensor, Tensor):
-            raise DataTypeError(f"expected a tensor, but got a {type(tensor).__name__}.")
-        if tensor.graph is not self:
-            raise ArgumentError(f"{tensor} belongs to another graph.")
-        return tensor
 
     def _tensor(self, tensor: object) -> Tensor:
         """A tensor of this graph, given as itself or by its name."""
@@ -359,117 +315,3 @@ class Graph(Shortcuts):
         for call in self._calls:
             by_name.setdefault(call.name, []).append(call)
         return Named("layer", by_name)[layer]
-
-    def _begin_call(self, layer: Layer, name: str, sources: tuple[Tensor, ...]) -> Call:
-        """Nodes belong to this call until the block of `_within` ends."""
-        self._call = Call(layer, name, self._call, sources)
-        self._calls.append(self._call)
-        return self._call
-
-    def _end_call(self, call: Call, results: tuple[Tensor, ...]) -> None:
-        call.results = tuple(map(self._member, results))
-        for number, result in enumerate(results if call.name else ()):
-            self._layer_results.setdefault(f"{call.name}:{number}" if number else call.name, result)
-
-    def _label(self, name: str, tensor: Tensor) -> None:
-        """Enter `tensor` in `tensors`. It may have several names."""
-        if self._labels.setdefault(text("label", name), tensor) is not tensor:
-            raise ArgumentError(f"another tensor of the graph has the label {name!r}.")
-        tensor._label = name
-
-    def _axes(self) -> set[str]:
-        """The names of the inputs' axes."""
-        return {symbol.name for x in self._inputs.values() for symbol in map(dims.as_symbol, x.shape) if symbol}
-
-    def _apply(self, operation: str, sources: Sequence[Tensor], settings: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        return self._append(Node(0, operation, tuple(sources), settings, self._scope, self._training))
-
-    def _append(self, node: Node, types: Sequence[TensorType] | None = None) -> tuple[Tensor, ...]:
-        """Add `node`. Unless the `types` of its results are known, it is checked and they are inferred."""
-        if (axes := node.named_axes()) and (unknown := axes - self._axes()):
-            raise UnknownNameError(
-                f"no input has the axis {listing(sorted(unknown))}. The named axes are {listing(sorted(self._axes()))}."
-            )
-        node.results = tuple(Tensor(self, node, result) for result in types or result_types(node))
-        self._enter(node)
-        return node.results
-
-    def _leaf(self, kind: type[Tensor], operation: str, name: str, type: TensorType, payload: object = None) -> Tensor:
-        node = Node(0, operation, (), {}, name, payload=payload)
-        node.results = (kind(self, node, type),)
-        self._enter(node)
-        return node.results[0]
-
-    def _enter(self, node: Node) -> None:
-        node.number, node.stream, node.call = len(self._nodes), len(self._nodes) + self._skipped_streams, self._call
-        self._nodes.append(node)
-
-    def _settle_streams(self) -> None:
-        """After nodes have been given the streams that they had elsewhere, keep later ones clear of those."""
-        self._skipped_streams = max([0, *(node.stream + 1 - len(self._nodes) for node in self._nodes)])
-
-    def _reserve_names(self, names: Iterable[str]) -> None:
-        """Keep layers that are added later clear of each of `names`, and of the blocks that it lies in."""
-        paths = (name.split(".") for name in dict.fromkeys(names))
-        self._layer_names |= {".".join(path[:length]): None for path in paths for length in range(len(path) + 1)}
-
-    def _new_slot(self, name: str, shape: Sequence[Dim], dtype: DataType | str, init: Any) -> Slot:
-        with blaming(name):
-            sizes = lengths(shape)
-            fixed = tuple(size for size in sizes if isinstance(size, int))
-            if fixed != sizes:
-                raise ShapeError(f"its shape would be {sizes}, but a named axis cannot size what outlives a run.")
-            return Slot(name, fixed, DataType(dtype), first_values(init, name, fixed, DataType(dtype), self._seed))
-
-    def _new_weight(
-        self, name: str, shape: Sequence[Dim], init: Any, dtype: DataType | str | None, statistic: bool = False
-    ) -> Weight:
-        packed = isinstance(init, QuantizedArray)
-        slot = self._new_slot(name, shape, dtype or self._dtype, 0 if packed else init)
-        weight = Weight(name, Storage(slot.shape, slot.dtype, slot.initial, self._guard), statistic=statistic)
-        if packed:
-            weight.write(weight.checked(init))
-        return weight
-
-    def _adopt_weight(self, weight: Weight) -> Parameter:
-        """A weight is one parameter of a graph, under the name by which it came first."""
-        if weight.identity not in self._adopted:
-            stored = TensorType(weight.storage.shape, weight.storage.dtype)
-            self._adopted[weight.identity] = self._adopt(self._parameters, Parameter, "parameter", weight, stored)
-            self._all_guards.add(weight.storage.guard)
-        return self._adopted[weight.identity]
-
-    def _adopt_slot(self, slot: Slot) -> Tensor:
-        state: Tensor = self._adopt(self._states, Tensor, "state", slot, TensorType(slot.shape, slot.dtype))
-        return state
-
-    def _adopt(
-        self, known: dict[str, Any], kind: type[Tensor], operation: str, payload: Weight | Slot, type: TensorType
-    ) -> Any:
-        """This graph's tensor for `payload`, which may have come from another graph."""
-        if payload.name not in known:
-            known[payload.name] = self._leaf(kind, operation, payload.name, type, payload)
-        elif known[payload.name]._node.payload is not payload:
-            raise ArgumentError(
-                f"the graph has another {operation} called {payload.name!r}. Give each layer or graph its own name."
-            )
-        return known[payload.name]
-
-    @contextmanager
-    def _within(self, scope: str, training: bool) -> Iterator[None]:
-        """Add nodes for the layer called `scope`. If that fails, the graph is left as it was."""
-        outer = self._scope, self._training, self._call
-        tables: list[Any] = [self._inputs, self._outputs, self._parameters, self._states, self._assignments]
-        tables += [self._adopted, self._labels, self._layer_results]
-        nodes, calls, sizes = len(self._nodes), len(self._calls), [len(table) for table in tables]
-        self._scope, self._training = scope, self._training and training
-        try:
-            yield
-        except BaseException:
-            del self._nodes[nodes:], self._calls[calls:]
-            for table, size in zip(tables, sizes, strict=True):
-                while len(table) > size:
-                    table.popitem()
-            raise
-        finally:
-            self._scope, self._training, self._call = outer

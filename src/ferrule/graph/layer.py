@@ -13,8 +13,9 @@ from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, ShapeError, blaming
 from ferrule.graph.configured import Configured, call
-from ferrule.graph.graph import Graph, Slot
+from ferrule.graph.graph import Graph
 from ferrule.graph.initializers import Initializer
+from ferrule.graph.ledger import Slot
 from ferrule.graph.parameters import Parameter, Weight
 from ferrule.graph.tensor import Tensor, graph_of, lengths
 from ferrule.runtime.device import Device, as_device

@@ -73,3 +73,15 @@ def nodes_behind(tensors: Iterable[Tensor], known: Mapping[Tensor, object]) -> l
             found.add(tensor._node)
             pending += tensor._node.sources
     return sorted(found, key=attrgetter("number"))
+
+
+def nodes_that_run(
+    tensors: Iterable[Tensor], assignments: Mapping[Tensor, Tensor], given: Iterable[Tensor] = ()
+) -> set[Node]:
+    """The nodes behind `tensors`, and behind the `assignments` to the states that those read, short of `given`."""
+    known, nodes, pending = dict.fromkeys(given), set(), list(tensors)
+    while found := nodes_behind(pending, known):
+        nodes.update(found)
+        known |= {result: None for node in found for result in node.results}
+        pending = [assignments[x] for node in found for x in node.results if x in assignments]
+    return nodes

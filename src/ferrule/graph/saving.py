@@ -39,7 +39,7 @@ def decode(data: Any) -> Any:
 
 def reference(tensor: Tensor) -> list[int]:
     """Which result of which node `tensor` is."""
-    node = tensor._node
+    node = tensor.graph._member(tensor)._node
     return [node.number, next(number for number, result in enumerate(node.results) if result is tensor)]
 
 

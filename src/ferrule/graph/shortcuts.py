@@ -5,12 +5,13 @@ from typing import Any
 
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim
-from ferrule.core.errors import ArgumentError, DataTypeError
+from ferrule.core.errors import ArgumentError
 from ferrule.graph.joining import chunks, concatenate
+from ferrule.graph.ledger import Ledger
 from ferrule.graph.tensor import Tensor, apply, elementwise, tensors
 
 
-class Shortcuts:
+class Shortcuts(Ledger):
     """Each method adds what the layer of the same name does, and takes its arguments in ML Compute's order."""
 
     def split(self, source: Tensor, sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
@@ -43,11 +44,3 @@ class Shortcuts:
         """`copy_from`, but for axis 1 with y[i, indices[i, j]] = source[i, j]. See `layers.Scatter`."""
         sources = tensors(self._member(source), indices, copy_from)
         return apply("scatter", *sources, axis=integer("axis", axis), reduction=reduction)
-
-    def _member(self, tensor: object) -> Tensor:
-        raise NotImplementedError
-
-    def _members(self, sources: object) -> list[Tensor]:
-        if not isinstance(sources, Sequence):
-            raise DataTypeError(f"expected a list of tensors, but got a {type(sources).__name__}.")
-        return list(map(self._member, sources))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Any
 
 from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import result_types
-from ferrule.graph.node import Call, Node, nodes_behind
+from ferrule.graph.node import Call, Node, nodes_behind, nodes_that_run
 from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
 
@@ -32,14 +33,53 @@ def substitute(graph: Graph, old: Tensor, new: Tensor) -> None:
         _check_assignments(assignments)
         undo.pop_all()
 
-    graph._nodes[first:] = [node for node in graph._nodes[first:] if node in behind] + later
-    for number, node in enumerate(graph._nodes):
-        node.number = number
+    graph._arrange([*graph._nodes[:first], *(node for node in graph._nodes[first:] if node in behind), *later])
     for call in _calls_around(readers):
         call.sources = _swapped(call.sources, old, new)
     graph._outputs |= outputs
     graph._assignments |= assignments
+    if old._node in (dead := _left_behind(graph, old, new)):
+        graph._labels |= {label: new for label, tensor in graph._labels.items() if tensor is old}
+        for call in graph._calls:
+            call.sources, call.results = _swapped(call.sources, old, new), _swapped(call.results, old, new)
+        _remove(graph, dead)
     graph._revision += 1
+
+
+def _left_behind(graph: Graph, old: Tensor, new: Tensor) -> set[Node]:
+    """The nodes that served only `old`. Any other node counts as wanted, since the user may hold its result."""
+    served = nodes_that_run([old], graph._assignments)
+    # What a layer computed on the side goes too, but only if all its results do. A block may have kept such a tensor.
+    blocks = {call.parent for call in graph._calls}
+    spent = {call for call in graph._calls if call not in blocks and any(x._node in served for x in call.results)}
+    while True:
+        doubtful = served | {node for node in graph._nodes if node.call in spent}
+        wanted = (x for node in graph._nodes if node not in doubtful or node.operation == "input" for x in node.results)
+        dead = doubtful - nodes_that_run([new, *graph._outputs.values(), *wanted], graph._assignments)
+        if not (living := {call for call in spent if any(x._node not in dead for x in call.results)}):
+            return dead
+        spent -= living
+
+
+def _remove(graph: Graph, dead: set[Node]) -> None:
+    """Forget these nodes, and the calls of layers of which nothing else is left."""
+    graph._arrange([node for node in graph._nodes if node not in dead])
+    graph._assignments = {state: value for state, value in graph._assignments.items() if state._node not in dead}
+    tables: list[Any] = [graph._parameters, graph._adopted, graph._states, graph._labels]
+    for table in tables:
+        for key in [key for key, tensor in table.items() if tensor._node in dead]:
+            del table[key]
+    ended = _calls_around(dead) - _calls_around(node for node in graph._nodes if node.payload is None)
+    for call in graph._calls:  # Children come after their parents.
+        ended |= {call} if call.parent in ended else set()
+        call.sources = tuple(x for x in call.sources if x._node not in dead)
+        call.results = tuple(x for x in call.results if x._node not in dead)
+    graph._calls = [call for call in graph._calls if call not in ended]
+    graph._layer_results.clear()
+    for call in graph._calls:
+        graph._end_call(call, call.results)
+    for node in graph._nodes:
+        node.call = None if node.call in ended else node.call
 
 
 def _swapped(tensors: Iterable[Tensor], old: Tensor, new: Tensor) -> tuple[Tensor, ...]:

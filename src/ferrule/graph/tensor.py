@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
 from ferrule.core import dims
-from ferrule.core.arguments import axes_of, axis_of, flag, integer
-from ferrule.core.dims import Dim, Shape, Symbolic
+from ferrule.core.arguments import axes_of, axis_of, flag, integer, text
+from ferrule.core.dims import Dim, Shape, Symbol, Symbolic
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
-from ferrule.core.operators import Operators
+from ferrule.core.operators import Operators, operator_of_array
 from ferrule.graph.node import Node
 from ferrule.ir.value import TensorType
 from ferrule.runtime.feeding import host_array
@@ -138,7 +139,7 @@ class Tensor(Operators):
         """
         return apply("update_slice", *tensors(self, value, start), axis=axis_of(axis, self.ndim))
 
-    def reshape(self, *shape: Dim | Sequence[Dim]) -> Tensor:
+    def reshape(self, *shape: Dim | str | Sequence[Dim | str]) -> Tensor:
         """The same elements in the same row-major order. One length may be -1."""
         return apply("reshape", self, shape=lengths(_unpacked(shape), least=-1))
 
@@ -241,20 +242,34 @@ class Tensor(Operators):
     def __setitem__(self, index: Any, value: Any) -> None:
         raise DataTypeError("a tensor cannot be changed. Make a new one with fr.where, fr.concatenate or a Scatter.")
 
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise DataTypeError(f"the shape {self.shape} has no first axis of fixed length for len. Use x.shape[0].")
+        return self.shape[0]
+
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or not isinstance(self.shape[0], int):
             raise ShapeError(f"only a first axis of fixed length can be iterated, but the shape is {self.shape}.")
-        rows = apply_many("split", self, lengths=(1,) * self.shape[0], axis=0)
+        rows = apply_many("split", self, lengths=(1,) * len(self), axis=0)
         return (row.reshape(self.shape[1:]) for row in rows)
 
     def __bool__(self) -> bool:
         raise DataTypeError("a tensor has no truth value until its graph runs. Use fr.where to choose by it.")
 
-    def __array__(self, dtype: object = None, copy: object = None) -> Any:
+    def _refuse_values(self, *arguments: object, **options: object) -> Never:
         raise DataTypeError(
-            "a tensor has no values until its graph runs. Compute with the functions in fr rather than NumPy's, "
-            "or make it an output and execute the graph."
+            "a tensor has no values until its graph runs. Compute with the functions in fr rather than NumPy's or "
+            "Python's, or make it an output and execute the graph."
         )
+
+    __array__ = __float__ = __int__ = __round__ = _refuse_values
+    __array_ufunc__ = operator_of_array
+
+    def __array_function__(self, function: Any, types: object, arguments: Any, options: Any) -> Any:
+        """NumPy's functions work as far as they only use a tensor's attributes and methods, as `np.ndim` does."""
+        with suppress(TypeError):
+            return function.__wrapped__(*arguments, **options)
+        self._refuse_values()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.label!r}: {self._type}>"
@@ -266,8 +281,9 @@ def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
 
 
 def lengths(shape: Any, *, least: int = 0) -> Shape:
-    """`shape`, which may be one length, as a tuple of integers and symbolic sizes."""
-    items = shape if isinstance(shape, tuple | list) else [shape]
+    """`shape`, which may be one length, as a tuple of integers and symbolic sizes. A string names an axis."""
+    given = shape if isinstance(shape, tuple | list) else [shape]
+    items = (Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in given)
     return tuple(item if isinstance(item, Symbolic) else integer("a length", item, least=least) for item in items)
 
 
@@ -280,6 +296,7 @@ def graph_of(*operands: object) -> Graph:
     for other in found:
         if other.graph is not found[0].graph:
             raise ArgumentError(f"{other} and {found[0]} belong to different graphs.")
+        other.graph._member(other)
     return found[0].graph
 
 

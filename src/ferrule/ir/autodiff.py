@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.core.errors import CompilerError
-from ferrule.ir.parts import Part
+from ferrule.ir.parts import OneOfSeveral
 from ferrule.ir.value import Value, ancestry, originating
 from ferrule.ir.views import full
 
@@ -32,7 +32,7 @@ def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> lis
     for value in reversed(order):
         if value not in gradients or affected.isdisjoint(value.operands):
             continue
-        if isinstance(value.op, Part):
+        if isinstance(value.op, OneOfSeveral):
             of_results = gradients.setdefault(value.operands[0], {})
             earlier = of_results.get(value.op.index)
             of_results[value.op.index] = gradients[value] + earlier if earlier else gradients[value]

@@ -5,7 +5,7 @@ from typing import Any
 
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
-from ferrule.ir.value import TensorType, Value
+from ferrule.ir.value import Primitive, TensorType, Value
 
 
 class Bundle(Scheduled):
@@ -23,10 +23,16 @@ class Bundle(Scheduled):
 
 
 @dataclass(frozen=True)
-class Part(Scheduled):
-    """Result number `index` of a `Bundle`, which writes it in row-major order."""
+class OneOfSeveral(Primitive):
+    """Result number `index` of its first operand, a handle, whose `gradient` takes those of all results at once."""
 
     index: int
+
+
+@dataclass(frozen=True)
+class Part(OneOfSeveral, Scheduled):
+    """A result of a `Bundle`, which writes it in row-major order."""
+
     type: TensorType
 
     def infer(self, bundle: TensorType) -> TensorType:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.core.arguments import Choice, flag, integer, number
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
+from ferrule.graph.descriptors import declared_lengths
 from ferrule.graph.initializers import by_fan_in
 from ferrule.graph.joining import concatenate, stack
 from ferrule.graph.layer import Layer
@@ -94,7 +95,7 @@ class LSTM(Layer):
         fixed_length(x, -1, "features", form, least_rank=3)
         if x.ndim != 3:
             raise ShapeError(f"the input must have shape {form}, but has {x.shape}.")
-        if lengths is None and (lengths := x.descriptor.sequence_lengths) is not None and not settings["batch_first"]:
+        if lengths is None and (lengths := declared_lengths(x)) is not None and not settings["batch_first"]:
             raise ArgumentError("an input with sequence lengths has the batch first, but batch_first is False.")
         x = x.swapaxes(0, 1) if settings["batch_first"] else x
         directions = 1 + settings["bidirectional"]

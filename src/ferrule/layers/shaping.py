@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.core.arguments import integer, text
-from ferrule.core.dims import Dim, Symbol, Symbolic
+from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.joining import checked_sections, chunks, concatenate
 from ferrule.graph.layer import ALL_TYPES, Layer
@@ -31,7 +31,7 @@ class Reshape(Layer):
         self._settings = {"shape": tuple(items)}
 
     def forward(self, x: Tensor) -> Tensor:
-        return tensor(x).reshape([Symbol(n).dim if isinstance(n, str) else n for n in self._settings["shape"]])
+        return tensor(x).reshape(self._settings["shape"])
 
 
 class Transpose(Layer):

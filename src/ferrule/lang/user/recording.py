@@ -51,6 +51,7 @@ class Recording:
         self.typing, self.axes = typing, axes
         self.scopes = [Scope()]
         self.written: set[int] = set()
+        self.unopened: list[Any] = []  # The blocks that no `with` has entered yet.
         self.registers: dict[Symbol, Register] = {}
         self.reaches: dict[Dim, None] = {}
         self._numbers = count()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any, Generic, Never, ParamSpec, TypeVar
 
 from ferrule.core import dims
 from ferrule.core.arguments import flag, integer
@@ -29,6 +30,40 @@ from ferrule.lang.user.values import (
 from ferrule.lang.user.views import View
 
 MOST_UNROLLED = 256
+
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+
+class _Block(Generic[T]):
+    """What `k.loop` and `k.when` return. It would do nothing without a `with`, so that is an error."""
+
+    def __init__(self, name: str, manager: AbstractContextManager[T]) -> None:
+        self._name, self._manager, self._unopened = name, manager, current().unopened
+        self._unopened.append(self)
+
+    def __enter__(self) -> T:
+        if self not in self._unopened:
+            raise ArgumentError(f"each `with` needs its own call of k.{self._name}.")
+        self._unopened.remove(self)
+        return self._manager.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._manager.__exit__(*error)
+
+    def refuse(self) -> Never:
+        raise ArgumentError(f"k.{self._name} opens a block. Write `with k.{self._name}(...):`.")
+
+    __iter__ = __bool__ = refuse
+
+
+def _block(method: Callable[Arguments, Iterator[T]]) -> Callable[Arguments, _Block[T]]:
+    @wraps(method)
+    def opened(*arguments: Arguments.args, **options: Arguments.kwargs) -> _Block[T]:
+        return _Block(method.__name__, contextmanager(method)(*arguments, **options))
+
+    return opened
 
 
 class Tracer:
@@ -66,7 +101,7 @@ class Tracer:
             places.append(Value(symbol.dim))
         return tuple(places) if len(places) > 1 else places[0]
 
-    @contextmanager
+    @_block
     def loop(
         self, start: Value | int, stop: Value | int | None = None, step: int = 1, *, unroll: bool = False
     ) -> Iterator[Value]:
@@ -93,7 +128,7 @@ class Tracer:
             scope.counters = {} if count is None else {symbol: count}
             yield first + Value(symbol.dim) * step
 
-    @contextmanager
+    @_block
     def when(self, condition: Operand) -> Iterator[None]:
         """`with k.when(condition):` lets the block write results and variables only in the lanes where it holds."""
         recording = current(self._recording)
@@ -161,6 +196,8 @@ def record(
         read = [View(number, *source, is_result=False) for number, source in enumerate(sources)]
         written = [View(number, *result, is_result=True) for number, result in enumerate(results)]
         code(k, *read, *written)
+    for block in recording.unopened:
+        block.refuse()
     script = Script(k._tasks or (), tuple(recording.scopes[0].steps), tuple(recording.reaches))
     for number, view in enumerate(written):
         if not script.stores(number):

@@ -16,7 +16,7 @@ from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, Number, limits, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError
-from ferrule.core.operators import Operators
+from ferrule.core.operators import Operators, operator_of_array
 from ferrule.lang.kernel import COMPARISONS
 from ferrule.lang.user.recording import Register, current
 
@@ -45,6 +45,7 @@ class Value(Operators):
     """
 
     __slots__ = ("_dtype", "_form", "_per_lane", "_recording", "_register")
+    __array_ufunc__ = operator_of_array
 
     def __init__(self, held: Register | Dim, dtype: DataType = INDEX, per_lane: bool = False) -> None:
         self._recording = recording = current()
