@@ -57,7 +57,7 @@ class LoadedProgram:
             slot: backend.allocate((sizes[slot],), DataType.UINT8) for slot in program.slots if slot in sizes
         }
         self._addresses = {slot: array.address for slot, array in self._slots.items()}
-        if program.constants:
+        if Slot(Space.CONSTANT) in self._slots:
             backend.upload(np.frombuffer(program.constants, np.uint8), self._slots[Slot(Space.CONSTANT)])
 
         # Entry 0 is the address of the host's copy of the table. The status lands just before that copy.
