@@ -23,6 +23,29 @@ def test_the_size_is_final_after_compiling(device, monkeypatch):
     assert training.device_memory_size == size > 0
 
 
+def test_the_size_covers_a_step_in_parts_without_taking_its_memory(device):
+    graph = fr.Graph(seed=0)
+    loss = (graph.input("x", ("batch", 4096)) * graph.parameter("w", (4096,))).sum()
+    training, batch = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device=device), {"x": np.ones((64, 4096))}
+    training.compile({"batch": 64})
+    size = training.device_memory_size
+    assert training._site.arena.shape[0] < 64 * 4096 * 4 <= size  # The halves keep a copy of the input.
+    training.accumulate(batch)
+    training.execute_forward(batch)
+    training.execute_gradient()
+    training.update()
+    assert training.device_memory_size == size >= training._site.arena.shape[0] >= 64 * 4096 * 4
+
+
+def test_an_axis_beyond_all_plans_is_refused():
+    graph = fr.Graph()
+    ramp = graph.arange(graph.input("x", (0, "n")).shape[1])
+    inference = fr.InferenceGraph(graph, outputs={"y": fr.cumsum(ramp).max()})
+    for call in (lambda: inference.compile({"n": 2**80}), lambda: inference.execute({"x": np.empty((0, 2**59))})):
+        with pytest.raises(fr.OutOfMemoryError, match="axis 'n' is too long"):
+            call()
+
+
 def test_a_plan_larger_than_memory_fails_before_the_first_step(device):
     training, twin = trainer(device), trainer(device)
     with pytest.raises(MemoryError, match=r"the plan needs [\d,]+ bytes .* has [\d,]+ free") as raised:

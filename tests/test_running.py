@@ -87,7 +87,7 @@ def test_results_are_copied_into_buffers_that_fit(device):
         ({"loss": np.zeros(2, np.float32)}, r"the buffer for 'loss': it must have shape \(\)"),
         ({"loss": np.zeros(())}, "must hold float32"),
         ({"loss": frozen}, "read-only"),
-        ({"loss": [0.0]}, "must be an array in the host's memory"),
+        ({"loss": [0.0]}, "must be an array, but is a list"),
         ({"logits": buffer}, "a buffer for 'logits', but the results are 'loss'"),
     ]:
         with pytest.raises(fr.FerruleError, match=message):
@@ -96,6 +96,21 @@ def test_results_are_copied_into_buffers_that_fit(device):
     assert float(training.execute(samples(), out={"loss": buffer})["loss"]) == buffer > 0
     fr.InferenceGraph(scaled(), device=device).execute({"x": [1, 2]}, out={"y": tensor[:, 1]})
     assert tensor.tolist() == [[0, 2], [0, 4]]
+
+
+@pytest.mark.gpu
+def test_results_are_copied_into_buffers_on_the_gpu():
+    inference, tensor = fr.InferenceGraph(scaled(), device="gpu"), torch.zeros(3, 2, device="cuda")
+    inference.execute({"x": [1, 2]}, out={"y": tensor[1]})
+    inference.submit({"x": [3, 4]}, out={"y": tensor[2]}).result(PATIENCE)
+    for runner, buffer, message in [
+        (inference, tensor[:2, 0], "must be contiguous"),
+        (inference, tensor[0].double(), "must hold float32"),
+        (fr.InferenceGraph(scaled(), device="cpu"), tensor[0], "another device than the CPU"),
+    ]:
+        with pytest.raises(fr.FerruleError, match=message):
+            runner.execute({"x": [1, 2]}, out={"y": buffer})
+    assert tensor.tolist() == [[0, 0], [2, 4], [6, 8]]
 
 
 def test_submitted_steps_keep_their_order_and_their_inputs(device):
@@ -141,6 +156,31 @@ def test_a_fault_reaches_the_future_and_the_handler(inputs, message, device):
         future.result(PATIENCE)
     assert seen[0][:2] == (None, raised.value)
     assert losses(training) == losses(trainer(device))
+
+
+def test_a_handler_waits_for_earlier_work_on_other_weights(device):
+    training, inference, seen = trainer(device), fr.InferenceGraph(scaled(), device=device), []
+    inference.execute({"x": [1]})
+    release = blocked(training, samples())
+    training.submit(samples())
+    future = inference.submit({"x": [1]}, lambda *outcome: seen.append(training.step_count))
+    threading.Timer(0.1, release.set).start()
+    future.result(PATIENCE)
+    assert seen == [2]
+
+
+def test_a_handler_may_submit_but_cannot_wait_for_what_waits_for_it(device):
+    inference, other = (fr.InferenceGraph(scaled(), device=device) for _ in range(2))
+    later = []
+
+    def handler(*outcome):
+        future = inference.submit({"x": [2]})
+        with pytest.raises(fr.CallOrderError, match="a handler cannot wait"):
+            future.result()
+        later.extend([future, other.submit({"x": [3]}).result(), inference.execute({"x": [4]})])
+
+    inference.submit({"x": [1]}, handler).result(PATIENCE)
+    assert [x["y"].item() for x in (later[0].result(PATIENCE), *later[1:])] == [4, 6, 8]
 
 
 def test_a_failing_handler_loses_no_result(device, caplog):
@@ -230,11 +270,12 @@ def test_options_are_checked():
             call()
 
 
-def test_check_numerics_names_the_first_layer_to_make_a_nan(device):
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_check_numerics_names_the_first_layer_to_make_a_nan(precision, device):
     graph = fr.Graph(seed=0)
     root = fr.layers.Arithmetic("sqrt", name="root")(graph.input("x", ("n", 1)) * graph.parameter("w", (), 1))
     loss = (FullyConnected(2, name="after")(root) * graph.input("gate", ())).sum()
-    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device=device)
+    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device=device, precision=precision)
     before = bits_of(graph.state_dict())
     for x, gate, message in [
         (-1, 1, "root: its result is the first"),
@@ -245,8 +286,13 @@ def test_check_numerics_names_the_first_layer_to_make_a_nan(device):
             training.execute({"x": [[1], [x]], "gate": gate}, check_numerics=True)
     with pytest.raises(FloatingPointError, match="root: its result"):
         training.execute_forward({"x": [[1], [-1]], "gate": 1}, check_numerics=True)
-    assert bits_of(graph.state_dict()) == before
-    assert list(training.execute({"x": [[1], [4]], "gate": 1}, check_numerics=True)) == ["loss"]
+    training.execute_forward({"x": [[1], [0]], "gate": 0}, check_numerics=True)
+    with pytest.raises(fr.NumericsError, match="root: its gradient"):
+        training.execute_gradient(check_numerics=True)
+    with pytest.raises(fr.NumericsError, match="'gradient of loss': it holds a NaN"):
+        training.execute_gradient({"loss": np.nan}, check_numerics=True)
+    assert bits_of(graph.state_dict()) == before and training.gradient_data("w") is None
+    assert list(training.execute({"x": [[1], [4]], "gate": 0.25}, check_numerics=True)) == ["loss"]
     assert training.step_count == 1
 
     graph.parameters["after.bias"].write([0, np.nan])
@@ -254,6 +300,19 @@ def test_check_numerics_names_the_first_layer_to_make_a_nan(device):
     assert np.isnan(float(inference.execute({"x": [[1]], "gate": 1})["loss"]))
     with pytest.raises(fr.NumericsError, match=r"after\.bias: it holds a NaN before the run"):
         inference.execute({"x": [[1]], "gate": 1}, check_numerics=True)
+
+
+def test_a_check_that_passes_leaves_the_step_as_it_would_be(device):
+    checked, plain = trainer(device), trainer(device)
+    for training, check in ((checked, True), (plain, False)):
+        training.execute_forward(samples(), check_numerics=check)
+        training.execute_gradient(check_numerics=check)
+        training.update()
+        training.execute_forward(samples())
+    assert bits_of(checked.graph.state_dict()) == bits_of(plain.graph.state_dict())
+    for arguments in ({"inputs": np.ones(2)}, {"check_numerics": True}, {"out": {"loss": np.ones(())}}):
+        with pytest.raises(fr.FerruleError):
+            plain.submit(call="update", **arguments)
 
 
 def test_linked_graphs_hand_on_their_latest_results(device):

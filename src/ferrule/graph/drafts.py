@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ferrule.core.errors import ArgumentError
-from ferrule.graph.halves import Seeds, lower_seeds, pause
+from ferrule.graph.halves import Seeds, lower_seeds, pause, seed_inputs
 from ferrule.graph.options import CompilationOption
 from ferrule.graph.parameters import Weight
 from ferrule.graph.routine import Draft, Observed, SecondHalf
@@ -67,6 +67,22 @@ def evaluation(training: TrainingGraph) -> Draft:
     return training._forward(training._lowering(training=False), scalars, changing=False)
 
 
+def forward_trial(training: TrainingGraph) -> Draft:
+    return _forward(training, training._outputs).trial()
+
+
+def trial(training: TrainingGraph, seeds: Seeds, updates: bool) -> Draft:
+    """Looks for a NaN in both passes, given the gradients of `seeds` as inputs, and if it `updates` in that too."""
+    draft = _forward(training, training._outputs)
+    inputs = lower_seeds(draft, seeds)
+    draft.lowering.inputs |= seed_inputs(seeds, inputs)
+    of_weights, of_tensors = _backward(training, draft, zip(seeds, inputs, strict=True), trial=True)
+    if updates:
+        training._updater.lower(draft.lowering, _reached(of_weights))
+    draft.outputs.update([*_reached(of_weights).items(), *of_tensors.items()])
+    return draft.trial()
+
+
 def observed_tensors(training: TrainingGraph) -> list[Tensor]:
     """Those whose gradients a backward pass gives, beside the weights'."""
     graph = training.graph
@@ -85,7 +101,7 @@ def _forward(training: TrainingGraph, outputs: Mapping[str, Tensor], *, changing
 
 
 def _backward(
-    training: TrainingGraph, draft: Draft, given: Iterable[tuple[str, Value]] = ()
+    training: TrainingGraph, draft: Draft, given: Iterable[tuple[str, Value]] = (), *, trial: bool = False
 ) -> tuple[dict[Weight, Value | None], dict[Observed, Value]]:
     """The gradients of the weights that train, or None where none flows; and those of the observed tensors."""
     lowering, scaling, trained = draft.lowering, training._updater.scaling, _trained(training)
@@ -93,10 +109,9 @@ def _backward(
     weights = {weight: value for value, weight in lowering.weights.items() if weight in trained}
     tensors = {x: lowering.values[x] for x in observed_tensors(training) if x in lowering.values}
     sources = [*weights.values(), *tensors.values()]
-    found = scaling.backpropagate(lowering, seeds, sources) if scaling else backpropagate(seeds, sources)
+    found = scaling.backpropagate(lowering, seeds, sources, trial=trial) if scaling else backpropagate(seeds, sources)
     first = min(seed.serial for seed in seeds.values())
     draft.backward = range(first, max((x.serial + 1 for x in found if x is not None), default=first))
-    draft.may_overflow = scaling is not None
     of_tensors = map(or_zeros, found[len(weights) :], tensors.values())
     return dict(zip(weights, found, strict=False)), {
         Observed(x, is_gradient=True): cast(gradient, x.dtype) for x, gradient in zip(tensors, of_tensors, strict=True)

@@ -1,9 +1,9 @@
 """A forward pass and its gradient as two calls of one program, which pauses between them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ferrule.core.errors import ArgumentError, CallOrderError, ShapeError, blaming, listing
 from ferrule.graph.parameters import Weight
@@ -17,6 +17,7 @@ from ferrule.runtime.pausing import Paused, PausingExecutable
 from ferrule.runtime.storage import Storage
 from ferrule.target.backend import Data
 
+T = TypeVar("T")
 Seeds = tuple[str, ...]
 """The outputs whose gradients a second half is given, in order. One may be given several, which add up."""
 
@@ -31,7 +32,14 @@ def lower_seeds(draft: Draft, seeds: Seeds) -> list[Value]:
     """The inputs of the second half."""
     draft.lowering.find_axes()
     first = len(draft.lowering.inputs)
-    return [Input(first + number, draft.outputs[name].type)() for number, name in enumerate(seeds)]
+    return [
+        Value(Input(first + n, draft.outputs[name].type), (), f"gradient of {name}") for n, name in enumerate(seeds)
+    ]
+
+
+def seed_inputs(seeds: Seeds, gradients: Iterable[T]) -> dict[str, T]:
+    """`gradients` by the names that they have where they are ordinary inputs."""
+    return {f"gradient {n} of {name}": x for n, (name, x) in enumerate(zip(seeds, gradients, strict=True))}
 
 
 def pause(draft: Draft, half: SecondHalf) -> None:
@@ -86,12 +94,11 @@ class Forward:
         if gradient.shape != self.outcome[name].shape:
             raise ShapeError(f"it must have the output's shape {self.outcome[name].shape}, but has {gradient.shape}.")
 
-    def again(self, routine: Routine, seeds: Seeds) -> "Forward":
-        """The same pass by `routine`: from the same inputs, state and random numbers, none of which moves again."""
+    def repeat(self, routine: Routine, more: Mapping[str, Data]) -> Outcome:
+        """Call `routine` with this pass's inputs and `more`, and its state and random numbers, which do not move."""
         kept = {key.source: array for key, array in self.outcome.items() if isinstance(key, Kept)}
         with _rewound(self._executable.early_written, kept):
-            outcome = routine({name: array for name, array in kept.items() if isinstance(name, str)})
-        return Forward.just_run(routine, seeds, outcome)
+            return routine({**{name: array for name, array in kept.items() if isinstance(name, str)}, **more})
 
     def finish(self, gradients: Sequence[Data], timings: Timings | None) -> Outcome:
         arrays = map(Array, self._executable.finish(gradients, timings))

@@ -11,7 +11,7 @@ from ferrule.graph.batches import Batches
 from ferrule.graph.graph import Graph
 from ferrule.graph.options import CompilationOption, Options
 from ferrule.graph.requests import Request
-from ferrule.graph.routine import Inputs, Routine, named
+from ferrule.graph.routine import Inputs, Routine
 from ferrule.graph.runner import Runner
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
@@ -56,10 +56,8 @@ class InferenceGraph(Runner):
 
     def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         with self._locked():
-            routine = self._routine(Runner._draft_inference, check_numerics=request.check_numerics)
-            if not request.check_numerics:
-                self._allow_plain(routine)
-            return named(self._perform(routine, inputs, request))
+            self._allow_plain(self._main())
+            return self._infer(inputs, request)
 
     def _main(self) -> Routine:
         return self._routine(Runner._draft_inference)

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.arguments import flag
-from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
 from ferrule.graph.options import CompilationOption, ExecutionOption, Option, Options, chosen
 from ferrule.runtime import dlpack
 from ferrule.runtime.array import Array
 from ferrule.runtime.executable import Timings
 from ferrule.runtime.feeding import host_array
-from ferrule.target.backend import Signature
+from ferrule.target.backend import Backend, Data, DeviceArray, Signature
 
 Buffers = Mapping[str, Any] | None
 TIMED = frozenset([ExecutionOption.PROFILING, ExecutionOption.PER_LAYER_PROFILING])
@@ -23,13 +22,14 @@ TIMED = frozenset([ExecutionOption.PROFILING, ExecutionOption.PER_LAYER_PROFILIN
 class Request:
     """`standing` are the executable's options, to which the call adds its own."""
 
-    __slots__ = ("buffers", "check_numerics", "options", "timings")
+    __slots__ = ("_backend", "buffers", "check_numerics", "options", "timings")
 
     def __init__(
-        self, standing: frozenset[Option], options: Options = (), out: Buffers = None, check_numerics: bool = False
+        self, backend: Backend, standing: frozenset[Option], options: Options, out: Buffers, check_numerics: bool
     ) -> None:
+        self._backend = backend
         self.options = standing if options == () else standing | _for_one_call(options)
-        self.buffers = {} if out is None else _writable(out)
+        self.buffers = {} if out is None else _buffers(out, backend)
         self.check_numerics = check_numerics is not False and flag("check_numerics", check_numerics)
         self.timings: Timings | None = None if TIMED.isdisjoint(self.options) else []
 
@@ -43,12 +43,15 @@ class Request:
             with blaming(f"the buffer for {name!r}"):
                 if buffer.shape != shape:
                     raise ShapeError(f"it must have shape {shape}, but has {buffer.shape}.")
-                if buffer.dtype != dtype.numpy:
+                if buffer.dtype != (dtype if isinstance(buffer, DeviceArray) else dtype.numpy):
                     raise DataTypeError(f"it must hold {dtype}, but holds {buffer.dtype}.")
 
     def fill_buffers(self, results: Mapping[Any, Array]) -> None:
         for name, buffer in self.buffers.items():
-            buffer[...] = results[name].numpy()
+            if isinstance(buffer, DeviceArray):
+                self._backend.upload(results[name]._data, buffer)
+            else:
+                buffer[...] = results[name].numpy()
 
 
 def seconds_by_layer(timings: Timings) -> dict[str, float]:
@@ -65,19 +68,24 @@ def _for_one_call(options: Options) -> frozenset[Option]:
     return given
 
 
-def _writable(out: object) -> dict[str, HostArray]:
+def _buffers(out: object, backend: Backend) -> dict[str, Data]:
     if not isinstance(out, Mapping):
         raise DataTypeError(f"out must map the names of results to arrays, but is a {type(out).__name__}.")
     buffers = {}
     for name, buffer in out.items():
         with blaming(f"the buffer for {name!r}"):
-            shared = hasattr(buffer, "__dlpack_device__") and buffer.__dlpack_device__()[0] in (
-                dlpack.CPU,
-                dlpack.CUDA_HOST,
-            )
-            if not isinstance(buffer, np.ndarray) and not shared:
-                raise DataTypeError(f"it must be an array in the host's memory, but is a {type(buffer).__name__}.")
-            buffers[name] = host_array(buffer)
-            if not buffers[name].flags.writeable:
-                raise ArgumentError("it is read-only.")
+            buffers[name] = _writable(buffer, backend)
     return buffers
+
+
+def _writable(buffer: Any, backend: Backend) -> Data:
+    """The memory of `buffer`, which is on the host or on the GPU of `backend`."""
+    if not hasattr(buffer, "__dlpack__"):
+        raise DataTypeError(f"it must be an array, but is a {type(buffer).__name__}.")
+    data = host_array(buffer) if isinstance(buffer, np.ndarray) else dlpack.consume(buffer, backend.gpu, backend.stream)
+    if isinstance(data, DeviceArray):
+        if data.strides is not None:
+            raise ArgumentError("on a GPU it must be contiguous.")
+    elif not data.flags.writeable:
+        raise ArgumentError("it is read-only.")
+    return data

@@ -52,20 +52,15 @@ class Draft:
     second_half: SecondHalf | None = None
     backward: range = range(0)
     """The serial numbers of the backward pass's values."""
-    may_overflow: bool = False
-    """Whether a NaN in the backward pass or the update is no fault."""
     reached: list[Weight] = field(default_factory=list)
     """The weights whose gradients it accumulates."""
     adopted: set[Storage] = field(default_factory=set)
     """The storages that keep the layout that they have."""
 
-    def check_numerics(self) -> None:
-        """Make a run fail if it meets a NaN. With a pause, that covers the first half."""
-        results = [value for key, value in self.outputs.items() if isinstance(key, str | Observed)]
-        results += self.lowering.updates.values() if self.changing else ()
-        if self.second_half or self.may_overflow:
-            results = [value for value in results if value.serial < self.backward.start]
-        self.outputs[check_numbers] = check_numbers(results, self.backward)
+    def trial(self) -> "Draft":
+        """The draft that computes the same but gives and changes nothing, and fails if it meets a NaN."""
+        check = check_numbers([*self.outputs.values(), *self.lowering.updates.values()], self.backward)
+        return Draft(self.lowering, {check_numbers: check}, changing=False)
 
     def function(self) -> Function:
         half = self.second_half
@@ -131,14 +126,15 @@ class Routine:
         sized = self.executable.sized(tuple(array.shape for array in arrays))
         return dict(zip(self._outputs, sized.outputs, strict=False))
 
-    def compile(self, sizes: Mapping[str, int]) -> None:
+    def checked_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The `sizes` that a user has given to `compile`."""
         shapes = (tensor.shape for tensor in self.executable.function.early_inputs)
         needed = {symbol.name for shape in shapes for extent in shape for symbol in dims.symbols_of(extent)}
         if not isinstance(sizes, Mapping) or not needed <= set(sizes) <= self._graph._axes():
             raise UnknownNameError(
                 f"compile needs a size for each of the axes {listing(sorted(needed))}, but got {sizes!r}."
             )
-        self.executable.compile({name: integer(f"axis {name!r}", size, least=0) for name, size in sizes.items()})
+        return {name: integer(f"axis {name!r}", size, least=0) for name, size in sizes.items()}
 
     def _check_names(self, inputs: object) -> None:
         needed = self.executable.names

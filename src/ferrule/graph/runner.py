@@ -25,12 +25,12 @@ from ferrule.graph.options import CompilationOption, ExecutionOption, Option, Op
 from ferrule.graph.parameters import Weight
 from ferrule.graph.requests import Buffers, Request, seconds_by_layer
 from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, by_name, named
-from ferrule.graph.submitting import CompletionHandler, Results, complete
+from ferrule.graph.submitting import CompletionHandler, Results, Submitted, complete
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, as_device, backend_of
 from ferrule.runtime.feeding import Feeder
-from ferrule.runtime.guards import Guard, Queue, combine
+from ferrule.runtime.guards import Guard, Queue, Turn, combine
 from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
 
@@ -72,6 +72,7 @@ class Runner:
         self._layer_profile: dict[str, float] = {}
         self._freezes, self._premises = -1, list[object]()
         self._made: dict[Hashable, Routine] = {}
+        self._compiled_sizes: list[Mapping[str, int]] = []
         self._plain: Callable[[Inputs], Outcome] | None = None
         """What runs the main routine, while a call of it is all that `execute` has to do."""
 
@@ -97,9 +98,17 @@ class Runner:
 
     @property
     def device_memory_size(self) -> int:
-        """The bytes held for intermediate values. It is 0 at first, and final for the sizes compiled so far."""
+        """The bytes for intermediate values: 0 at first, and final for the sizes that `compile` has been given.
+
+        In training that covers a step in parts too, whose memory is taken only when it runs.
+        """
         with self._locked():
-            return self._site.arena.shape[0] + sum(x.executable.prepared_bytes for x in self._made.values())
+            for sizes in self._compiled_sizes:
+                for routine in self._ways_to_run():
+                    routine.executable.foresee(sizes)
+            needs = [need for routine in self._made.values() for need in routine.executable.needs()]
+            arena = max([self._site.arena.shape[0], *(need.arena_bytes for need in needs)])
+            return arena + sum(need.prepared_bytes for need in needs)
 
     @property
     def layer_profile(self) -> dict[str, float]:
@@ -119,7 +128,7 @@ class Runner:
         routine = self._plain
         if routine and self._freezes == Weight.freezes and out is None and options == () and check_numerics is False:
             return routine(inputs)
-        return self._execute(inputs, Request(self._options, options, out, check_numerics))
+        return self._execute(inputs, self._request(options, out, check_numerics))
 
     def submit(
         self,
@@ -135,7 +144,7 @@ class Runner:
         Whatever uses the graph's weights later waits for it. When it has ended, another thread calls
         `completion_handler(result, error, seconds)`, with the loss or else the last output, or with None and the fault.
         """
-        request = Request(self._options, options, out, check_numerics)
+        request = self._request(options, out, check_numerics)
         return self._submit(self._execute, self._feeds.copied(inputs, self._graph.inputs), request, completion_handler)
 
     def bind_and_write_data(self, inputs: Mapping[str, Any]) -> None:
@@ -151,8 +160,11 @@ class Runner:
         with self._changing(lower_again=bool(by_name(constants, self._graph.inputs, "constants"))):
             self._feeds = self._feeds.fixing(constants, trainable=False)
             sizes = {} if sizes is None else sizes
-            for routine in self._compiled():
-                routine.compile(self._feeds.sizes | dict(sizes) if isinstance(sizes, Mapping) else sizes)
+            sizes = self._main().checked_sizes(self._feeds.sizes | dict(sizes) if isinstance(sizes, Mapping) else sizes)
+            for routine in self._ways_to_run() if CompilationOption.LINK_GRAPHS in self._options else self._compiled():
+                routine.executable.compile(sizes)
+            if sizes not in self._compiled_sizes:
+                self._compiled_sizes = [*self._compiled_sizes, sizes]
 
     def profile(self, inputs: Inputs = None) -> dict[str, float]:
         """The seconds that each layer takes in an `execute`. Nothing changes.
@@ -161,7 +173,7 @@ class Runner:
         """
         with self._locked():
             routine = self._main()
-            arrays = routine.accept(self._completed(inputs, routine, Request(self._options)))
+            arrays = routine.accept(self._completed(inputs, routine, self._request()))
             return seconds_by_layer(routine.executable.rehearse(arrays))
 
     def link(self, others: Self | Iterable[Self]) -> None:
@@ -199,6 +211,15 @@ class Runner:
     def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         raise NotImplementedError
 
+    def _request(self, options: Options = (), out: Buffers = None, check_numerics: bool = False) -> Request:
+        return Request(self._site.backend, self._options, options, out, check_numerics)
+
+    def _check_numerics(self, inputs: Inputs, request: Request, trial: Callable[..., Draft], *given: Hashable) -> None:
+        """Make the `trial` of a run first, if that is asked for. The run itself is the same program as ever."""
+        if request.check_numerics:
+            routine = self._routine(trial, *given)
+            routine(self._completed(inputs, routine, request))
+
     def _perform(self, routine: Routine, inputs: Inputs, request: Request, *, is_run: bool = True) -> Outcome:
         """Call `routine` as `request` asks. Unless it `is_run`, linked graphs and debugged layers see nothing of it."""
         given = self._completed(inputs, routine, request)
@@ -210,6 +231,11 @@ class Runner:
             self._links.note_run(given, named(outcome))
             self._conclude(outcome, request)
         return outcome
+
+    def _infer(self, inputs: Inputs, request: Request) -> Results:
+        """One run forward, in inference mode."""
+        self._check_numerics(inputs, request, Runner._draft_inference_trial)
+        return named(self._perform(self._routine(Runner._draft_inference), inputs, request))
 
     def _conclude(self, outcome: Outcome, request: Request) -> None:
         self._observed |= {key: array for key, array in outcome.items() if type(key) is Observed}
@@ -241,12 +267,13 @@ class Runner:
     ) -> Future[Results]:
         if handler is not None and not callable(handler):
             raise DataTypeError(f"completion_handler must be a function, but is {handler!r}.")
-        future: Future[Results] = Future()
+        turn = Turn(self._guards())
+        future = Submitted(turn)
         work = partial(complete, future, partial(run, inputs, request), request, handler, self._main_result())
         if ExecutionOption.SYNCHRONOUS in request.options:
             work()
         else:
-            self._queue.submit(work, self._guards())
+            self._queue.submit(work, turn)
         return future
 
     def _main_result(self) -> str:
@@ -280,18 +307,19 @@ class Runner:
         """What `compile` covers."""
         return [self._main()]
 
-    def _routine(self, make: Callable[..., Draft], *arguments: Hashable, check_numerics: bool = False) -> Routine:
+    def _ways_to_run(self) -> Iterable[Routine]:
+        """What `device_memory_size` covers after it, and `compile` itself under the option `"link_graphs"`."""
+        return [self._main()]
+
+    def _routine(self, make: Callable[..., Draft], *arguments: Hashable) -> Routine:
         """The routine of the draft `make(self, *arguments)`. It is made again only if its premises have changed."""
         if self._freezes != Weight.freezes or CompilationOption.DEBUG_LAYERS in self._options:
             self._freezes, earlier, self._premises = Weight.freezes, self._premises, self._present_premises()
             if list(map(id, earlier)) != list(map(id, self._premises)):
                 self._forget()
-        key = make, arguments, check_numerics
+        key = make, arguments
         if key not in self._made:
-            draft = make(self, *arguments)
-            if check_numerics:
-                draft.check_numerics()
-            self._made[key] = Routine(draft, self._site, self._feeds.feeder)
+            self._made[key] = Routine(make(self, *arguments), self._site, self._feeds.feeder)
         return self._made[key]
 
     def _present_premises(self) -> list[object]:
@@ -300,7 +328,7 @@ class Runner:
         return [*(weight.quantized or weight.literal for weight in weights), *self._debugged()]
 
     def _forget(self) -> None:
-        self._made, self._plain = {}, None
+        self._made, self._plain, self._compiled_sizes = {}, None, []
 
     @contextmanager
     def _changing(self, *, lower_again: bool = True) -> Iterator[None]:
@@ -335,6 +363,9 @@ class Runner:
 
     def _draft_inference(self) -> Draft:
         return self._forward(self._lowering(training=False), self._outputs)
+
+    def _draft_inference_trial(self) -> Draft:
+        return self._draft_inference().trial()
 
     # Setting up
 

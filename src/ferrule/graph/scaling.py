@@ -41,11 +41,14 @@ class LossScale:
         self._streak.write(np.zeros((), np.int32))
 
     def backpropagate(
-        self, lowering: Lowering, seeds: Mapping[Value, Value], sources: Sequence[Value]
+        self, lowering: Lowering, seeds: Mapping[Value, Value], sources: Sequence[Value], *, trial: bool
     ) -> list[Value | None]:
-        """The gradients of `sources` at their true size and in their working type, computed from scaled `seeds`."""
+        """The gradients of `sources` at their true size and in their working type, computed from scaled `seeds`.
+
+        A `trial` never scales up, so that what overflows in it is no fault of the scale's.
+        """
         with originating("loss scale"):
-            scale = lowering.state(self.scale)
+            scale = each.minimum(lowering.state(self.scale), 1) if trial else lowering.state(self.scale)
             scaled, inverse = {y: cast(dy * scale, y.dtype) for y, dy in seeds.items()}, 1 / scale
         gradients = backpropagate(scaled, sources)
         for position, gradient in enumerate(gradients):

@@ -5,12 +5,34 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from ferrule.core.errors import CallOrderError
 from ferrule.graph.options import ExecutionOption
 from ferrule.graph.requests import Request
 from ferrule.runtime.array import Array
+from ferrule.runtime.guards import Turn
 
 Results = dict[str, Array]
 CompletionHandler = Callable[[Array | None, BaseException | None, float], object]
+
+
+class Submitted(Future[Results]):
+    """A future that refuses a wait which could never end."""
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__()
+        self._turn = turn
+
+    def result(self, timeout: float | None = None) -> Results:
+        self._check_wait(timeout)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_wait(timeout)
+        return super().exception(timeout)
+
+    def _check_wait(self, timeout: float | None) -> None:
+        if timeout is None and not self.done() and self._turn.needs_this_thread():
+            raise CallOrderError("a handler cannot wait for its own run, or for a later one on the same weights.")
 
 
 def complete(
@@ -32,7 +54,7 @@ def complete(
     if request.timings is not None and ExecutionOption.PROFILING in request.options:
         seconds = sum(each for _, each in request.timings)
     try:
-        if handler:
+        if handler is not None:
             handler(results.get(main) if main else None, fault, seconds)
     except Exception:  # The run is over, and its future must say how it went.
         logging.getLogger("ferrule").exception("A completion handler failed.")

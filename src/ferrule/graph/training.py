@@ -22,11 +22,11 @@ from ferrule.core.precision import Precision
 from ferrule.graph import checkpoints, drafts, fitting
 from ferrule.graph.accumulating import Accumulator
 from ferrule.graph.graph import Graph, Path
-from ferrule.graph.halves import Forward, Seeds
+from ferrule.graph.halves import Forward, Seeds, seed_inputs
 from ferrule.graph.history import History
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import LearningRate, Optimizer
-from ferrule.graph.options import CompilationOption, ExecutionOption, Options
+from ferrule.graph.options import ExecutionOption, Options
 from ferrule.graph.parameters import Parameter, Selection, Weight, as_globs
 from ferrule.graph.requests import Buffers, Request
 from ferrule.graph.routine import Inputs, Observed, Outcome, Routine, by_name, named
@@ -146,32 +146,34 @@ class TrainingGraph(Runner):
         """
         with self._locked():
             routine = self._routine(drafts.gradients)
-            outcome = self._perform(routine, inputs, Request(self._options), is_run=False)
+            outcome = self._perform(routine, inputs, self._request(), is_run=False)
             return self._of_inputs(outcome) | named(outcome)
 
     def accumulate(
         self, inputs: Inputs = None, *, out: Buffers = None, options: Options = (), check_numerics: bool = False
     ) -> dict[str, Array]:
         """`execute`, except that the gradients are added up on the device, for `update`."""
-        return self._accumulate(inputs, Request(self._options, options, out, check_numerics))
+        return self._accumulate(inputs, self._request(options, out, check_numerics))
 
     def execute_forward(
         self, inputs: Inputs = None, *, out: Buffers = None, options: Options = (), check_numerics: bool = False
     ) -> dict[str, Array]:
         """The first half of `accumulate`. It returns the results, and keeps what `execute_gradient` needs."""
-        return self._execute_forward(inputs, Request(self._options, options, out, check_numerics))
+        return self._execute_forward(inputs, self._request(options, out, check_numerics))
 
-    def execute_gradient(self, user_gradients: Inputs = None, *, options: Options = ()) -> dict[str, Array]:
+    def execute_gradient(
+        self, user_gradients: Inputs = None, *, options: Options = (), check_numerics: bool = False
+    ) -> dict[str, Array]:
         """The second half of `accumulate`, for the latest `execute_forward`.
 
         `user_gradients` maps the names of results to their gradients, which add to what the loss and linked graphs
         give them; one for `"loss"` replaces its 1. Returns the gradients of those inputs that have one, by name.
         """
-        return self._execute_gradient(user_gradients, Request(self._options, options))
+        return self._execute_gradient(user_gradients, self._request(options, None, check_numerics))
 
     def update(self, *, options: Options = ()) -> None:
         """Take one step with the mean of the gradients that have accumulated, and start again from none."""
-        self._update(None, Request(self._options, options))
+        self._update(None, self._request(options))
 
     def reset_gradients(self) -> None:
         """Drop the gradients that have accumulated."""
@@ -197,9 +199,11 @@ class TrainingGraph(Runner):
             "execute_gradient": self._execute_gradient,
             "update": self._update,
         }
-        run, request = Named("call", runs)[call], Request(self._options, options, out, check_numerics)
-        if call in ("execute_gradient", "update") and (out or check_numerics or (inputs and call == "update")):
-            raise ArgumentError(f"{call} does not take all the arguments that were given.")
+        run, request = Named("call", runs)[call], self._request(options, out, check_numerics)
+        if out and call in ("execute_gradient", "update"):
+            raise ArgumentError(f"{call} has no results for out=.")
+        if call == "update" and (check_numerics or by_name(inputs, ())):
+            raise ArgumentError("update takes neither inputs nor check_numerics.")
         tensors = self._outputs if call == "execute_gradient" else self._graph.inputs
         return self._submit(run, self._feeds.copied(inputs, tensors), request, completion_handler)
 
@@ -292,7 +296,7 @@ class TrainingGraph(Runner):
         """
         epochs, shuffle = integer("epochs", epochs, least=0), flag("shuffle", shuffle)
         self._updater.needed()
-        _check_options("fit", Request(self._options))
+        _check_options("fit", self._request())
         return fitting.fit(
             self, data, epochs, batch_size, validation, shuffle=shuffle, progress=flag("progress", progress)
         )
@@ -333,19 +337,18 @@ class TrainingGraph(Runner):
         with self._locked():
             if self.optimizer is None:
                 return self._accumulate(inputs, request)
-            routine = self._routine(drafts.step, check_numerics=request.check_numerics)
+            routine = self._routine(drafts.step)
             if self._updater.scheduled:
                 self._updater.write_rate()
-            if not request.check_numerics:
-                self._allow_plain(
-                    partial(self._updater.scheduled_step, routine) if self._updater.scheduled else routine
-                )
+            self._allow_plain(partial(self._updater.scheduled_step, routine) if self._updater.scheduled else routine)
+            self._check_numerics(inputs, request, drafts.trial, (), True)
             return named(self._perform(routine, inputs, request))
 
     def _accumulate(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         _check_options("accumulate", request)
         with self._locked():
-            routine = self._routine(drafts.accumulation, check_numerics=request.check_numerics)
+            self._check_numerics(inputs, request, drafts.trial, (), False)
+            routine = self._routine(drafts.accumulation)
             outcome = self._perform(routine, inputs, request)
             self._accumulator.note_pass(routine.reached)
             return named(outcome)
@@ -353,13 +356,13 @@ class TrainingGraph(Runner):
     def _execute_forward(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         with self._locked():
             if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
-                routine = self._routine(Runner._draft_inference, check_numerics=request.check_numerics)
-                outcome, self._waiting = self._perform(routine, inputs, request), None
-            else:
-                seeds = self._likely_seeds()
-                routine = self._routine(drafts.halves, seeds, check_numerics=request.check_numerics)
-                outcome = self._perform(routine, inputs, request)
-                self._waiting = Forward.just_run(routine, seeds, outcome)
+                results, self._waiting = self._infer(inputs, request), None
+                return results
+            self._check_numerics(inputs, request, drafts.forward_trial)
+            seeds = self._likely_seeds()
+            routine = self._routine(drafts.halves, seeds)
+            outcome = self._perform(routine, inputs, request)
+            self._waiting = Forward.just_run(routine, seeds, outcome)
             return named(outcome)
 
     def _execute_gradient(self, user_gradients: Inputs, request: Request) -> dict[str, Array]:
@@ -370,11 +373,13 @@ class TrainingGraph(Runner):
                 raise CallOrderError("each execute_gradient needs an execute_forward in training mode before it.")
             seeds, arrays = self._accept_gradients(forward, user_gradients)
             forward.check_unchanged(self._weights)
+            if request.check_numerics:
+                forward.repeat(self._routine(drafts.trial, seeds, False), seed_inputs(seeds, arrays))
             if not forward.serves(seeds):
                 routine = self._routine(drafts.halves, seeds)
                 if forward.routine not in self._made.values():
                     raise CallOrderError("what trains has changed since execute_forward. Run that again.")
-                forward = forward.again(routine, seeds)
+                forward = Forward.just_run(routine, seeds, forward.repeat(routine, {}))
             outcome = forward.finish(arrays, request.timings)
             self._waiting, self._last_seeds = None, seeds
             self._accumulator.note_pass(forward.routine.reached)
@@ -400,7 +405,7 @@ class TrainingGraph(Runner):
     def _evaluate(self, inputs: Inputs) -> Outcome:
         with self._locked():
             routine = self._routine(drafts.evaluation)
-            return self._perform(routine, inputs, Request(self._options), is_run=False)
+            return self._perform(routine, inputs, self._request(), is_run=False)
 
     def _conclude(self, outcome: Outcome, request: Request) -> None:
         super()._conclude(outcome, request)
@@ -455,9 +460,14 @@ class TrainingGraph(Runner):
             return self._routine(drafts.halves, self._likely_seeds())
         return self._routine(drafts.step if self.optimizer else drafts.accumulation)
 
-    def _compiled(self) -> Iterator[Routine]:
+    def _compiled(self) -> Iterable[Routine]:
+        return self._ways_to_run() if self._loss is None else [self._main()]
+
+    def _ways_to_run(self) -> Iterator[Routine]:
         yield self._main()
-        if self._loss is None or CompilationOption.LINK_GRAPHS in self._options:
+        if ExecutionOption.FORWARD_FOR_INFERENCE not in self._options:
+            if self._loss is not None:
+                yield self._routine(drafts.accumulation)
             yield (halves := self._routine(drafts.halves, self._likely_seeds()))
             if self.optimizer:
                 yield self._routine(drafts.update, tuple(halves.reached.values()))

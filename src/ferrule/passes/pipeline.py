@@ -50,7 +50,7 @@ def run_passes(
     buckets: Mapping[str, Bucket],
     compiler: Compiler,
     disabled: frozenset[Optimization],
-    observe: Callable[[str, Function], None],
+    observe: Callable[[str, Function], None] = lambda name, function: None,
 ) -> Schedule:
     """Compile `function` for one bucket of sizes. `observe` sees the IR after each pass."""
     rewrites: list[tuple[str, Callable[[Function], Function]]] = [

@@ -6,11 +6,12 @@ from typing import NamedTuple, TypeVar
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape
-from ferrule.core.errors import NumericsError, ShapeError, blaming
+from ferrule.core.errors import NumericsError, OutOfMemoryError, ShapeError, blaming, listing
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
 from ferrule.ir.numerics import CheckNumbers
 from ferrule.ir.value import Requirement, TensorType
+from ferrule.passes.pipeline import run_passes
 from ferrule.passes.specialize import Bucket, bucket_of
 from ferrule.runtime import debug
 from ferrule.runtime.compiling import compile_function
@@ -42,6 +43,13 @@ class Sized(NamedTuple):
     """What runs the second half, if the function has a pause."""
 
 
+class Needs(NamedTuple):
+    """The memory of one plan: in the arena that all share, and for the values that it keeps prepared."""
+
+    arena_bytes: int
+    prepared_bytes: int
+
+
 class Executable:
     """Runs `function` at `site`, over one storage for each of its states. `names` are those of its inputs.
 
@@ -62,6 +70,7 @@ class Executable:
         self._clock = Clock()
         self._requirements = function.requirements()
         self._plans: dict[tuple[Bucket, ...], Plan] = {}
+        self._foreseen: dict[tuple[Bucket, ...], Needs] = {}
         self._calls: dict[Shapes, Sized] = {}
         self._shapes: Shapes | None = None
         self._current: Sized | None = None
@@ -106,7 +115,20 @@ class Executable:
     def compile(self, sizes: Mapping[str, int]) -> None:
         """Make the plan for `sizes`, which name every axis, and reserve its memory."""
         with self._guard.held:
-            self._switch_to(tuple(shape for shape, _ in _signatures(self.function.early_inputs, sizes)))
+            self._switch_to(self._shapes_at(sizes))
+
+    def foresee(self, sizes: Mapping[str, int]) -> None:
+        """Count the plan for `sizes` among the `needs`, without generating code or taking memory."""
+        buckets = _buckets(self._sizes_of(self._shapes_at(sizes)))
+        key, site = tuple(buckets.values()), self.site
+        if key not in self._plans and key not in self._foreseen:
+            memory = run_passes(self.function, buckets, site.backend.compiler, site.settings.disabled).memory
+            self._foreseen[key] = Needs(memory.arena_bytes, memory.prepared_bytes)
+
+    def needs(self) -> list[Needs]:
+        """Those of each plan that is held or foreseen."""
+        held = {key: Needs(x.program.arena_bytes, x.program.prepared_bytes) for key, x in self._plans.items()}
+        return list((self._foreseen | held).values())
 
     def sized(self, shapes: Shapes) -> Sized:
         """The plan for inputs of `shapes`, which is compiled if need be. Nothing on the device changes."""
@@ -116,10 +138,6 @@ class Executable:
             if dropped := _keep(self._plans, sized.buckets, sized.plan, MOST_PLANS):
                 self._calls = {key: kept for key, kept in self._calls.items() if kept.plan is not dropped}
             return sized
-
-    @property
-    def prepared_bytes(self) -> int:
-        return sum(plan.program.prepared_bytes for plan in self._plans.values())
 
     def _time(
         self, call: Call, program: Program, sizes: Mapping[str, int], inputs: Sequence[Data], timings: Timings | None
@@ -150,11 +168,17 @@ class Executable:
             self.function = replace(self.function, layouts=dict(sorted((known | layouts).items())))
             self._plans, self._calls, self._current = {}, {}, None
 
-    def _size(self, shapes: Shapes) -> Sized:
+    def _shapes_at(self, sizes: Mapping[str, int]) -> Shapes:
+        return tuple(shape for shape, _ in _signatures(self.function.early_inputs, sizes))
+
+    def _sizes_of(self, shapes: Shapes) -> dict[str, int]:
         declared = (tensor.shape for tensor in self.function.early_inputs)
-        sizes = sizes_of(dict(zip(self.names, zip(declared, shapes, strict=True), strict=True)))
+        return sizes_of(dict(zip(self.names, zip(declared, shapes, strict=True), strict=True)))
+
+    def _size(self, shapes: Shapes) -> Sized:
+        sizes = self._sizes_of(shapes)
         check_sizes(self._requirements, sizes)
-        buckets = {name: bucket_of(size) for name, size in sizes.items()}
+        buckets = _buckets(sizes)
         outputs = _signatures([output.type for output in self.function.outputs], sizes)
         plan = self._plans.get(tuple(buckets.values()))
         if plan is None:
@@ -203,6 +227,13 @@ def check_sizes(requirements: Mapping[Requirement, str], sizes: Mapping[str, int
         if dims.evaluate(slack, sizes) < 0:
             with blaming(origin):
                 raise ShapeError(f"{message} Here {', '.join(f'{name} is {size}' for name, size in sizes.items())}.")
+
+
+def _buckets(sizes: Mapping[str, int]) -> dict[str, Bucket]:
+    buckets = {name: bucket_of(size) for name, size in sizes.items()}
+    if endless := [name for name, (_, high) in buckets.items() if high >= dims.OPEN]:  # No memory would be planned.
+        raise OutOfMemoryError(f"axis {listing(endless)} is too long for any device.")
+    return buckets
 
 
 def _signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:

@@ -4,21 +4,43 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import count
 
+from ferrule.core.errors import CallOrderError
 from ferrule.core.locks import Lock
 
 _submitting = Lock()
-_this_thread = threading.local()
+_numbers = count()
+
+
+class Turn:
+    """The place of a piece of submitted work: after all with a lower `number` that have one of its `guards`."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self.guards, self.number, self.done = frozenset(guards), -1, threading.Event()
+
+    def needs_this_thread(self) -> bool:
+        """Whether it cannot end before the work that the calling thread is doing."""
+        own = _this_thread.turn
+        return own is not None and own.number <= self.number and not own.guards.isdisjoint(self.guards)
+
+
+class _ThisThread(threading.local):
+    turn: Turn | None = None
+
+
+_this_thread = _ThisThread()
 
 
 class Guard(Lock):
     """Protects a family of storages. While `visits` stands still, each has its true copy in the same place and no
     new writer, so a program that runs again need not look at them one by one.
 
-    `held` is the bare lock, except while work is `pending`: then it first waits for that.
+    `held` is the bare lock, except while submitted work has `turns`: then it first waits for those.
     """
 
     visits = 0
@@ -26,13 +48,17 @@ class Guard(Lock):
     def renew(self) -> None:
         super().renew()
         self.bare = self.held
-        self.pending: threading.Event | None = None
+        self.turns: deque[Turn] = deque()
 
     def wait(self) -> None:
-        pending = self.pending
-        # Queued work already has its turn. And it needs the lock, so whoever holds that cannot wait for it.
-        if pending and not hasattr(_this_thread, "is_worker") and not self.bare._is_owned():  # type: ignore[attr-defined]
-            pending.wait()
+        own = _this_thread.turn
+        # Submitted work needs the lock, so whoever holds that cannot wait for it.
+        if not self.turns or (own and self in own.guards) or self.bare._is_owned():  # type: ignore[attr-defined]
+            return
+        with _submitting.held:  # A handler waits only for earlier work, so no two wait for each other.
+            ahead = next((turn for turn in reversed(self.turns) if own is None or turn.number < own.number), None)
+        if ahead:
+            ahead.done.wait()
 
     def __enter__(self) -> None:
         self.wait()
@@ -74,26 +100,32 @@ class Queue:
     def __init__(self) -> None:
         self._workers: dict[int, ThreadPoolExecutor] = {}  # By process, because a forked child has no threads.
 
-    def submit(self, work: Callable[[], None], guards: Iterable[Guard]) -> None:
-        """Do `work` after all that was submitted under any of `guards`, and before whoever takes one from now on."""
-        guards, done = list(guards), threading.Event()
-
-        def take_turn(earlier: list[threading.Event]) -> None:
-            _this_thread.is_worker = True
-            try:
-                for event in earlier:
-                    event.wait()
-                work()
-            finally:
-                with _submitting.held:
-                    for guard in guards:
-                        if guard.pending is done:
-                            guard.pending, guard.held = None, guard.bare
-                done.set()
-
+    def submit(self, work: Callable[[], None], turn: Turn) -> None:
+        """Do `work` after all that was submitted under the guards of `turn`, and before whoever takes one from now."""
         with _submitting.held:
             if os.getpid() not in self._workers:
                 self._workers[os.getpid()] = ThreadPoolExecutor(1, "ferrule")
-            self._workers[os.getpid()].submit(take_turn, [guard.pending for guard in guards if guard.pending])
-            for guard in guards:
-                guard.pending, guard.held = done, guard
+            turn.number, earlier = next(_numbers), [guard.turns[-1] for guard in turn.guards if guard.turns]
+            try:
+                self._workers[os.getpid()].submit(_take, turn, earlier, work)
+            except RuntimeError as error:
+                raise CallOrderError(f"nothing can be submitted now: {error}.") from error
+            for guard in turn.guards:
+                guard.turns.append(turn)
+                guard.held = guard
+
+
+def _take(turn: Turn, earlier: Iterable[Turn], work: Callable[[], None]) -> None:
+    _this_thread.turn = turn
+    try:
+        for other in earlier:
+            other.done.wait()
+        work()
+    finally:
+        _this_thread.turn = None
+        with _submitting.held:
+            for guard in turn.guards:
+                if turn in guard.turns:  # It is not, if Ctrl-C came in the middle of `submit`.
+                    guard.turns.remove(turn)
+                guard.held = guard if guard.turns else guard.bare
+        turn.done.set()

@@ -155,8 +155,9 @@ class Backend(Protocol):
     def clear(self, array: Any) -> None:
         """Fill an array from `allocate` with zeros."""
 
-    def upload(self, source: HostArray, destination: Any) -> None:
-        """Copy an array with any strides into one from `allocate` of the same shape and type."""
+    def upload(self, source: Any, destination: Any) -> None:
+        """Copy a host array with any strides, or a row-major one on this device, into a row-major one there of the
+        same shape and type."""
 
     def download(self, source: Any) -> HostArray:
         """The contents of an array from `allocate`, which may share its memory."""

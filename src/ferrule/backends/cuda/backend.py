@@ -12,7 +12,7 @@ from ferrule.backends.cuda.cublas import Cublas
 from ferrule.backends.cuda.launcher import LoadedProgram
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core.dtypes import DataType, HostArray
-from ferrule.target.backend import DeviceArray
+from ferrule.target.backend import Data, DeviceArray
 from ferrule.target.program import Program
 
 LIBRARIES: dict[str, type[Cublas | Cudnn]] = {"cublaslt": Cublas, "cudnn": Cudnn}
@@ -50,11 +50,15 @@ class CudaBackend:
             checked(cu.cuMemsetD8Async(array.address, 0, nbytes, self.context.stream))
             checked(cu.cuStreamSynchronize(self.context.stream))
 
-    def upload(self, source: HostArray, destination: DeviceArray) -> None:
-        dense = np.ascontiguousarray(source)
+    def upload(self, source: Data, destination: DeviceArray) -> None:
+        nbytes, stream = math.prod(source.shape) * source.dtype.itemsize, self.context.stream
         with self.context:
-            checked(cu.cuMemcpyHtoDAsync(destination.address, dense.ctypes.data, dense.nbytes, self.context.stream))
-            checked(cu.cuStreamSynchronize(self.context.stream))
+            if isinstance(source, DeviceArray):
+                checked(cu.cuMemcpyDtoDAsync(destination.address, source.address, nbytes, stream))
+            else:
+                dense = np.ascontiguousarray(source)
+                checked(cu.cuMemcpyHtoDAsync(destination.address, dense.ctypes.data, nbytes, stream))
+            checked(cu.cuStreamSynchronize(stream))
 
     def download(self, source: DeviceArray) -> HostArray:
         array = np.empty(source.shape, source.dtype.numpy)
