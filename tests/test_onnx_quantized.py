@@ -55,12 +55,14 @@ def test_codes_with_two_uses():
     compare(model(text, w=codes(8, 3), s=0.5, t=normal(3)), sizes=ROWS)
 
 
-def test_products_of_integers_are_exact_beyond_what_float32_holds(device):
-    a, b = codes(3, 2500) | 224, codes(2500, 5) | 224
-    proto = model("(uint8[n, 2500] a) => (y) { y = MatMulInteger(a, b, p, q) }", b=b, p=np.uint8(1), q=codes(5) % 4)
-    (y,) = run(proto, device, a=a)
-    assert y.min() > 2**26
-    assert_close(y, (a.astype(int) - 1) @ (b.astype(int) - codes(5) % 4))
+@pytest.mark.parametrize(("dtype", "rows"), [("uint8", 3), ("int8", 1), ("int8", 40)])
+def test_products_of_integers_are_exact_beyond_what_float32_holds(dtype, rows, device):
+    lowest = np.iinfo(dtype).min
+    a, b, q = codes(rows, 771) | 240, (codes(771, 5) | 240) + np.int16(lowest), codes(5) % 4 + np.int16(lowest)
+    weights = {"b": b.astype(dtype), "p": np.uint8(1), "q": q.astype(dtype)}
+    (y,) = run(model("(uint8[n, 771] a) => (y) { y = MatMulInteger(a, b, p, q) }", **weights), device, a=a)
+    assert y.min() > 2**25
+    np.testing.assert_array_equal(y, (a.astype(int) - 1) @ (b.astype(int) - q))
 
 
 @pytest.mark.parametrize("groups", [1, 2])

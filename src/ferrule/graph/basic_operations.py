@@ -12,6 +12,7 @@ from ferrule.ir import random, reductions, views
 from ferrule.ir.autodiff import gradients_of_sum, or_zeros
 from ferrule.ir.leaves import Iota, size_of
 from ferrule.ir.matmul import matmul
+from ferrule.ir.quantized import centred_codes
 from ferrule.ir.value import OPERATORS, Value
 
 
@@ -36,6 +37,11 @@ def _detach(context: Context, x: Value) -> Value:
 def _known_as(context: Context, *sources: Value, present: tuple[bool, ...], **operator: Any) -> tuple[Value, ...]:
     """Its first sources, which an ONNX operator would compute from the `present` others. Only export heeds that."""
     return sources[: len(sources) - sum(present)]
+
+
+@operation("centred_codes")
+def _centred_codes(context: Context, codes: Value, zero_points: Value) -> Value:
+    return centred_codes(codes, zero_points)
 
 
 @operation("matmul")

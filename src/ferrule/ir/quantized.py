@@ -6,14 +6,15 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.core.dtypes import DataType
+from ferrule.core.dtypes import DataType, limits
 from ferrule.ir.composite import Composite
 from ferrule.ir.elementwise import cast
 from ferrule.ir.indexing import take
 from ferrule.ir.joining import section
 from ferrule.ir.leaves import Iota
+from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import broadcast, reshape
+from ferrule.ir.views import broadcast, full, pad, reshape
 
 WORD = 32
 """Bits in the words that hold a row's codes."""
@@ -97,6 +98,19 @@ class Dequantize(Composite):
         y = (y if parts.zero_points is None else y - of_group(parts.zero_points)) * of_group(parts.scales)
         y = y if parts.minima is None else y + of_group(parts.minima)
         return section(reshape(y, (grouped[0], dims.product(grouped[1:]))), 1, 0, packing.length)
+
+
+def centred_codes(codes: Value, zero_points: Value) -> Value:
+    """A matrix of 8-bit integers less a column of `zero_points`, as a `Dequantize`, so that products read bytes."""
+    rows, length = codes.shape
+    assert isinstance(length, int)
+    zero = -int(limits(codes.dtype)[0])
+    packing = Packing(8, -(-length // WORD) * WORD, length, zero, ("zero_points",))
+    unsigned = pad(cast(cast(codes, DataType.INT32) + zero, DataType.UINT32), (0, 0), (rows, packing.group_size))
+    fields = reshape(unsigned, (rows, packing.words, packing.per_word))
+    words = total(fields << (Iota(packing.per_word, DataType.UINT32)() * packing.bits), [2])
+    scales = full((rows, 1), 1, DataType.FLOAT32)
+    return Dequantize(packing)(reshape(words, (rows, packing.words)), scales, cast(zero_points, DataType.FLOAT32))
 
 
 def unpack(words: Value, bits: int, length: Dim, *, signed: bool = False) -> Value:

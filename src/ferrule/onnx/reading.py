@@ -4,10 +4,9 @@ import math
 import mmap
 import os
 from pathlib import Path
-from typing import cast
 
 import numpy as np
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from ferrule.core.dtypes import HostArray
@@ -22,7 +21,7 @@ def read_model(path: object) -> ModelProto:
     with accessing(path) as source, source.open("rb") as file:
         try:
             if source.stat().st_size < LARGE:
-                return cast(ModelProto, ModelProto.FromString(file.read()))
+                return ModelProto.FromString(file.read())
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return skim(data)
         except DecodeError as error:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from mmap import mmap
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, TensorProto
 
 LARGE = 2**16

@@ -44,7 +44,8 @@ def reads(node: NodeProto) -> Sequence[str]:
         return list(node.input)
     graphs = [graph for part in nested([node]) for graph in subgraphs(part)]
     parts = [part for graph in graphs for part in graph.node]
-    own = {value.name for graph in graphs for value in (*graph.input, *graph.initializer)}
+    own = {value.name for graph in graphs for value in graph.input}
+    own.update(tensor.name for graph in graphs for tensor in graph.initializer)
     own.update(name for part in parts for name in part.output)
     inner = [*(name for part in parts for name in part.input), *(y.name for graph in graphs for y in graph.output)]
     return [*node.input, *(name for name in inner if name not in own)]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, Number
+from ferrule.ir.elementwise import cast
 from ferrule.ir.leaves import constant, literal
 from ferrule.ir.parts import Part
 from ferrule.ir.value import Value
@@ -142,6 +143,11 @@ def _reduce(y: Value, x: Value, *, function: str, axes: tuple[int, ...], keepdim
 @operation_rule("running")
 def _running(y: Value, x: Value, *, function: str, axis: int) -> Value | None:
     return reduced("ReduceProd", x, [axis]) if function == "prod" and x.dtype.is_float else None
+
+
+@operation_rule("centred_codes")
+def _centred_codes(y: Value, codes: Value, zero_points: Value) -> Value:
+    return cast(codes, y.dtype) - cast(zero_points, y.dtype)
 
 
 @operation_rule("known_as")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 from ferrule.core.errors import ArgumentError, DataTypeError
 from ferrule.core.files import accessing, replacing

@@ -1,7 +1,8 @@
 """Products of 8-bit codes, exact in int32.
 
 They run as products of floats, whose schedules are the fast ones. float32 holds every integer up to 2^24, so each
-sum is cut into parts that cannot pass that, and the parts are added as integers.
+sum is cut into parts that cannot pass that, and the parts are added as integers. A matrix of
+weights stays in bytes, which the product unpacks as it reads them.
 """
 
 from typing import Any
@@ -11,13 +12,15 @@ from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, limits
 from ferrule.core.errors import DataTypeError
 from ferrule.graph import functions
-from ferrule.graph.tensor import Tensor
+from ferrule.graph.shaping import broadcast_to
+from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.convolution import convolve
 from ferrule.onnx.operators.quantization import spread, to_codes
 from ferrule.onnx.operators.registry import Call, fixed, operator
 from ferrule.onnx.operators.shaping import along, cut
 
 EXACT = 2**24
+WIDEST_CODE = 255
 
 
 def _centred(call: Call, x: Tensor, zero_point: Tensor | None, axis: int) -> tuple[Tensor, int]:
@@ -52,10 +55,16 @@ def _total(terms: list[Tensor]) -> Tensor:
 @operator("MatMulInteger")
 def multiply(call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     (left, left_bound), (right, right_bound) = _centred(call, a, a_zero, -2), _centred(call, b, b_zero, -1)
-    parts, depth = _parts(a.shape[-1], EXACT // (left_bound * right_bound)), max(b.ndim - 2, 0)
+    packed = b.ndim == 2 and b.size != 0 and call.importer.folder.value(b) is not None
+    # A packed product may sum unsigned codes first, and subtract their zero afterwards.
+    most = EXACT // (left_bound * (WIDEST_CODE if packed else right_bound))
+    parts, depth = _parts(a.shape[-1], most), max(b.ndim - 2, 0)
     if parts is None or a.shape[-1] != b.shape[depth]:
         return _total([left.astype(DataType.FLOAT64) @ right])
-    return _total([left[..., part] @ cut(right, depth, part) for part in parts])
+    if not packed:
+        return _total([left[..., part] @ cut(right, depth, part) for part in parts])
+    zero_points = broadcast_to(call.constant(0, b.dtype) if b_zero is None else b_zero, (1, b.shape[1]))
+    return _total([left[..., part] @ apply("centred_codes", b[part].T, zero_points.T).T for part in parts])
 
 
 @operator("ConvInteger")
