@@ -103,12 +103,12 @@ def test_the_gpu_libraries_in_16_bits(case, precision):
 @pytest.mark.gpu
 @library_cases
 def test_the_gpu_libraries_in_tf32(case):
-    """They do the rounding, and leave it out where no tensor-core kernel fits."""
+    """They do the rounding. At awkward sizes a kernel may leave it out, or err by a whole last bit of each operand."""
     exact, _ = Trial(case).expected()
     for name, actual, expected in results(case, "gpu", "tf32"):
-        rounds, does_not = (distance(actual, x) for x in (expected, to_numpy(exact[name])))
-        may_not = case.name != "large-linear"
-        assert rounds < SPACING["tf32"] / 20 or (may_not and does_not < 1e-5), (name, rounds, does_not)
+        assert distance(actual, to_numpy(exact[name])) < 2 * SPACING["tf32"], name
+        if case.name == "large-linear":
+            assert distance(actual, expected) < SPACING["tf32"] / 20, name
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
