@@ -229,6 +229,7 @@ def test_substitute_removes_just_what_served_the_old_tensor(tmp_path):
     g.output("aside", block.aside)
     g.substitute(old, x * 0)
     assert list(g.parameters) == ["block.shared.weight", "block.shared.bias"] and "block.last" not in g.tensors
+    before.reset_state()  # It still has the state that the graph has lost.
     weights = g.state_dict()
     for each in (g, reloaded(g, tmp_path)):
         results = run(each, x=X)

@@ -18,6 +18,7 @@ from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.feeds import Feeds
 from ferrule.graph.graph import Graph
+from ferrule.graph.ledger import Slot
 from ferrule.graph.links import Links, joints
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
@@ -66,7 +67,7 @@ class Runner:
         self._feeds = Feeds(graph, Feeder(Site(backend, threads, Guard())))  # Feeding waits for no submitted work.
         self._queue = Queue()
         self._links = Links(graph._guard, keeps=CompilationOption.LINK_GRAPHS in self._options)
-        self._states: dict[str, Storage] = {}
+        self._states: dict[Slot, Storage] = {}
         self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
         self._observed: dict[Observed, Array] = {}
         self._layer_profile: dict[str, float] = {}
@@ -203,8 +204,8 @@ class Runner:
     def reset_state(self) -> None:
         """Give every tensor from `Graph.state` its initial value again."""
         with self._locked():
-            for name, storage in self._states.items():
-                storage.write(self._graph._states[name]._node.payload.initial())
+            for slot, storage in self._states.items():
+                storage.write(slot.initial())
 
     # One run
 
@@ -389,7 +390,7 @@ class Runner:
 
     def _own_state(self, node: Node) -> Storage:
         slot = node.payload
-        return self._states.setdefault(slot.name, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
+        return self._states.setdefault(slot, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
 
     def _named(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if not isinstance(outputs, Mapping):
