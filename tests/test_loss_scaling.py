@@ -92,6 +92,27 @@ def test_a_step_in_parts_is_scaled_and_skipped_as_a_whole_one_is(device):
         np.testing.assert_allclose(parts.graph.state_dict()[name], expected, atol=1e-6)
 
 
+def test_gradients_that_overflow_are_computed_at_a_lower_scale(device):
+    training, exact = regression(device), regression(device, precision=None)
+    found = training.gradients(batch(1e4))
+    for name, expected in exact.gradients(batch(1e4)).items():
+        np.testing.assert_allclose(found[name], expected, atol=2e-3 * np.abs(expected).max())
+    assert not training.gradients(batch(np.inf))["fc.bias"].has_valid_numerics
+    assert training.loss_scale == 2**16
+
+
+def test_an_overflow_in_a_step_in_parts_spares_the_running_statistics(device):
+    training = regression(device, normalized=True)
+    before, overflowing = bits_of(training.graph.state_dict()), batch() | {"x": X * 1e6}
+    training.accumulate(overflowing)
+    training.execute_forward(overflowing)
+    training.execute_gradient()
+    training.update()
+    assert bits_of(training.graph.state_dict()) == before
+    training.accumulate(batch())
+    assert training.graph.parameters["norm.running_mean"].numpy().all()
+
+
 def test_check_numerics_takes_an_overflow_for_no_fault(device):
     training = regression(device)
     training.execute(batch(1e4), check_numerics=True)

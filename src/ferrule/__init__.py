@@ -22,6 +22,7 @@ from ferrule.core.errors import (
     UnsupportedError,
 )
 from ferrule.core.precision import Precision
+from ferrule.graph.cumulative import cumprod, cumsum, prod
 from ferrule.graph.custom_gradient import custom_gradient
 from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.einsum import einsum
@@ -79,7 +80,6 @@ from ferrule.graph.options import CompilationOption, ExecutionOption
 from ferrule.graph.padding import pad
 from ferrule.graph.parameters import Parameter, Parameters
 from ferrule.graph.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
-from ferrule.graph.running import cumprod, cumsum, prod
 from ferrule.graph.seeds import get_seed, set_seed
 from ferrule.graph.shaping import (
     broadcast_to,

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError
 from ferrule.graph.halves import Seeds, lower_seeds, pause, seed_inputs
 from ferrule.graph.options import CompilationOption
 from ferrule.graph.parameters import Weight
 from ferrule.graph.routine import Draft, Observed, SecondHalf
+from ferrule.graph.scaling import all_finite, guard_statistics
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.elementwise import cast
@@ -29,7 +31,7 @@ def step(training: TrainingGraph) -> Draft:
 
 
 def accumulation(training: TrainingGraph) -> Draft:
-    draft = _forward(training, training._outputs)
+    draft = _forward_of_parts(training)
     of_weights, of_tensors = _backward(training, draft)
     training._accumulator.lower_addition(draft, _reached(of_weights))
     draft.outputs.update(of_tensors.items())
@@ -38,7 +40,7 @@ def accumulation(training: TrainingGraph) -> Draft:
 
 def halves(training: TrainingGraph, seeds: Seeds) -> Draft:
     """An accumulation that pauses before its backward pass, to be given the gradients of `seeds`."""
-    draft = _forward(training, training._outputs)
+    draft = _forward_of_parts(training)
     inputs = lower_seeds(draft, seeds)
     of_weights, of_tensors = _backward(training, draft, zip(seeds, inputs, strict=True))
     states = training._accumulator.lower_addition(draft, _reached(of_weights))
@@ -56,9 +58,13 @@ def update(training: TrainingGraph, reached: Sequence[Weight]) -> Draft:
 
 def gradients(training: TrainingGraph) -> Draft:
     draft = _forward(training, {} if training._loss is None else {"loss": training._loss}, changing=False)
-    of_weights, of_tensors = _backward(training, draft)
+    scaling = training._updater.scaling
+    limit = draft.lowering.state(scaling.limit) if scaling else None
+    of_weights, of_tensors = _backward(training, draft, most_scale=limit)
     draft.outputs = {w.name: or_zeros(x, draft.lowering.state(w.storage)) for w, x in of_weights.items()}
     draft.outputs.update(of_tensors.items())
+    if scaling:
+        draft.outputs[all_finite] = all_finite(cast(x, DataType.FLOAT32) for x in draft.outputs.values())
     return draft
 
 
@@ -72,11 +78,14 @@ def forward_trial(training: TrainingGraph) -> Draft:
 
 
 def trial(training: TrainingGraph, seeds: Seeds, updates: bool) -> Draft:
-    """Looks for a NaN in both passes, given the gradients of `seeds` as inputs, and if it `updates` in that too."""
+    """Looks for a NaN in both passes, given the gradients of `seeds` as inputs, and if it `updates` in that too.
+
+    The loss is never scaled up, so that what overflows here is no fault of the scale's.
+    """
     draft = _forward(training, training._outputs)
     inputs = lower_seeds(draft, seeds)
     draft.lowering.inputs |= seed_inputs(seeds, inputs)
-    of_weights, of_tensors = _backward(training, draft, zip(seeds, inputs, strict=True), trial=True)
+    of_weights, of_tensors = _backward(training, draft, zip(seeds, inputs, strict=True), most_scale=1)
     if updates:
         training._updater.lower(draft.lowering, _reached(of_weights))
     draft.outputs.update([*_reached(of_weights).items(), *of_tensors.items()])
@@ -100,8 +109,19 @@ def _forward(training: TrainingGraph, outputs: Mapping[str, Tensor], *, changing
     return training._forward(lowering, outputs, changing=changing)
 
 
+def _forward_of_parts(training: TrainingGraph) -> Draft:
+    draft = _forward(training, training._outputs)
+    if training._updater.scaling:
+        guard_statistics(draft.lowering)
+    return draft
+
+
 def _backward(
-    training: TrainingGraph, draft: Draft, given: Iterable[tuple[str, Value]] = (), *, trial: bool = False
+    training: TrainingGraph,
+    draft: Draft,
+    given: Iterable[tuple[str, Value]] = (),
+    *,
+    most_scale: Value | float | None = None,
 ) -> tuple[dict[Weight, Value | None], dict[Observed, Value]]:
     """The gradients of the weights that train, or None where none flows; and those of the observed tensors."""
     lowering, scaling, trained = draft.lowering, training._updater.scaling, _trained(training)
@@ -109,7 +129,7 @@ def _backward(
     weights = {weight: value for value, weight in lowering.weights.items() if weight in trained}
     tensors = {x: lowering.values[x] for x in observed_tensors(training) if x in lowering.values}
     sources = [*weights.values(), *tensors.values()]
-    found = scaling.backpropagate(lowering, seeds, sources, trial=trial) if scaling else backpropagate(seeds, sources)
+    found = scaling.backpropagate(lowering, seeds, sources, most_scale) if scaling else backpropagate(seeds, sources)
     first = min(seed.serial for seed in seeds.values())
     draft.backward = range(first, max((x.serial + 1 for x in found if x is not None), default=first))
     of_tensors = map(or_zeros, found[len(weights) :], tensors.values())

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrule.core.arguments import integer, text
 from ferrule.core.dtypes import DataType, Number
-from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, blaming
+from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, blaming, listing
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.feeds import Feeds
@@ -76,6 +76,9 @@ class Runner:
         self._compiled_sizes: list[Mapping[str, int]] = []
         self._plain: Callable[[Inputs], Outcome] | None = None
         """What runs the main routine, while a call of it is all that `execute` has to do."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {listing(self._outputs)} on {self._device}>"
 
     @property
     def graph(self) -> Graph:

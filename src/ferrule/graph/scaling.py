@@ -1,6 +1,6 @@
 """Dynamic loss scaling, which keeps gradients within float16's range. All of it runs on the device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -9,6 +9,7 @@ from ferrule.core.arguments import number
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import Lowering
+from ferrule.graph.routine import Outcome
 from ferrule.ir import elementwise as each
 from ferrule.ir.autodiff import backpropagate
 from ferrule.ir.elementwise import cast, where
@@ -22,6 +23,22 @@ FIRST_SCALE = 2.0**16
 PATIENCE = 2000  # Steps without an overflow after which the scale doubles.
 # A scale of 0 or infinity could never recover. It would come from a run of bad batches, or of gradients that are 0.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-16, 2.0**32
+RETREAT = 16  # What `until_finite` divides its limit by.
+
+
+def all_finite(gradients: Iterable[Value]) -> Value:
+    with originating("loss scale"):
+        # Zero times a number is zero, whatever its size, and times an infinity or a NaN it is NaN.
+        probes = (reshape(total(x * 0, range(x.ndim)), ()) for x in gradients)
+        return each.equal(reduce(each.add, probes, literal(0, DataType.FLOAT32)), 0)
+
+
+def guard_statistics(lowering: Lowering) -> None:
+    """Keep an overflow out of running statistics that move before it is known whether the update is skipped."""
+    for state, weight in lowering.weights.items():
+        if weight.statistic and (new := lowering.updates.get(state)) is not None:
+            with originating(new.origin):
+                lowering.updates[state] = where(each.equal(new * 0, 0), new, state)
 
 
 class LossScale:
@@ -30,6 +47,8 @@ class LossScale:
     def __init__(self, graph: Graph) -> None:
         self.scale = Storage((), DataType.FLOAT32, lambda: np.array(FIRST_SCALE, np.float32), graph._guard)
         self._streak = zeros((), DataType.INT32, graph._guard)
+        self.limit = zeros((), DataType.FLOAT32, graph._guard)
+        """The most to scale by in a pass that cannot change the scale itself."""
 
     @property
     def storages(self) -> dict[str, Storage]:
@@ -40,15 +59,23 @@ class LossScale:
         self.scale.write(np.array(number("loss_scale", scale, least=LOWEST_SCALE, most=HIGHEST_SCALE), np.float32))
         self._streak.write(np.zeros((), np.int32))
 
-    def backpropagate(
-        self, lowering: Lowering, seeds: Mapping[Value, Value], sources: Sequence[Value], *, trial: bool
-    ) -> list[Value | None]:
-        """The gradients of `sources` at their true size and in their working type, computed from scaled `seeds`.
+    def until_finite(self, run: Callable[[], Outcome]) -> Outcome:
+        """Repeat `run`, which obeys the `limit` and gives `all_finite`, with ever lower limits while it overflows."""
+        limit = float(self.scale.read())
+        while True:
+            self.limit.overwrite(np.array(limit, np.float32))
+            outcome = run()
+            if outcome[all_finite] or limit == LOWEST_SCALE:
+                return outcome
+            limit = max(limit / RETREAT, LOWEST_SCALE)
 
-        A `trial` never scales up, so that what overflows in it is no fault of the scale's.
-        """
+    def backpropagate(
+        self, lowering: Lowering, seeds: Mapping[Value, Value], sources: Sequence[Value], most: Value | float | None
+    ) -> list[Value | None]:
+        """The gradients of `sources` at their true size and in their working type, computed from `seeds` that are
+        scaled, though by no more than `most`."""
         with originating("loss scale"):
-            scale = each.minimum(lowering.state(self.scale), 1) if trial else lowering.state(self.scale)
+            scale = lowering.state(self.scale) if most is None else each.minimum(lowering.state(self.scale), most)
             scaled, inverse = {y: cast(dy * scale, y.dtype) for y, dy in seeds.items()}, 1 / scale
         gradients = backpropagate(scaled, sources)
         for position, gradient in enumerate(gradients):
@@ -60,11 +87,8 @@ class LossScale:
     def guard(self, lowering: Lowering, gradients: Iterable[Value], optimizer_states: Iterable[Value]) -> None:
         """Make the updates of parameters and of `optimizer_states` depend on all `gradients` being finite, and
         adjust the scale."""
-        updates = lowering.updates
+        updates, finite = lowering.updates, all_finite(gradients)
         with originating("loss scale"):
-            # Zero times a number is zero, whatever its size, and times an infinity or a NaN it is NaN.
-            probes = (reshape(total(x * 0, range(x.ndim)), ()) for x in gradients)
-            finite = each.equal(reduce(each.add, probes, literal(0, DataType.FLOAT32)), 0)
             scale, streak = lowering.state(self.scale), lowering.state(self._streak)
             grows = streak + 1 >= PATIENCE
             new_scale = where(finite, where(grows, scale * 2, scale), scale * 0.5)

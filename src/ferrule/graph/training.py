@@ -145,8 +145,8 @@ class TrainingGraph(Runner):
         With the option `"compute_all_gradients"`, those of the inputs are there too.
         """
         with self._locked():
-            routine = self._routine(drafts.gradients)
-            outcome = self._perform(routine, inputs, self._request(), is_run=False)
+            run = partial(self._perform, self._routine(drafts.gradients), inputs, self._request(), is_run=False)
+            outcome = self._updater.scaling.until_finite(run) if self._updater.scaling else run()
             return self._of_inputs(outcome) | named(outcome)
 
     def accumulate(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from ferrule.core.arguments import axes_of, axis_of
 from ferrule.core.dtypes import DataType, limits
 from ferrule.graph import functions
+from ferrule.graph.cumulative import cumprod, cumsum, prod
 from ferrule.graph.padding import pad
 from ferrule.graph.reducing import logsumexp
-from ferrule.graph.running import cumprod, cumsum, prod
 from ferrule.graph.shaping import flip, full_like
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.activation import widened
