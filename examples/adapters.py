@@ -34,10 +34,10 @@ class Adapted(layers.FullyConnected):
 
 
 def read_lessons(path: Path | None) -> dict[str, str]:
-    try:
-        lessons = json.loads(path.read_bytes()) if path else LESSONS
-    except ValueError as error:
-        raise command_line.DataError(f"{path} is not JSON: {error}") from error
+    if path is None:
+        return LESSONS
+    with command_line.reading(path):
+        lessons = json.loads(path.read_bytes())
     if not (lessons and isinstance(lessons, dict) and all(isinstance(answer, str) for answer in lessons.values())):
         raise command_line.DataError(f"{path} must hold an object that maps questions to answers.")
     return lessons
@@ -78,11 +78,12 @@ def main() -> None:
     base.freeze()
 
     training = fr.TrainingGraph(graph, loss, fr.optimizers.Adam(2e-3), device=options.device)
-    history = training.fit(samples(chat, lessons), epochs=options.epochs, batch_size=BATCH_SIZE)
+    conversations = samples(chat, lessons)
+    history = training.fit(conversations, epochs=options.epochs, batch_size=BATCH_SIZE)
     trained = sum(parameter.size for parameter in graph.parameters.select(ADAPTERS).values())
     print(f"Training {trained:,} weights took the loss from {history['loss'][0]:.3f} to {history['loss'][-1]:.3f}.")
 
-    model = llama.Conversation(config, llama.Cache(256), linear)
+    model = llama.Conversation(config, llama.Cache(conversations["tokens"].shape[1] + llama.CHUNK), linear)
     model.graph.load_state_dict(graph.state_dict())
     model.start(device=options.device)
     for question in list(lessons)[:4]:

@@ -24,21 +24,23 @@ class Chat:
     """A model's tokenizer, and its way of writing a conversation down."""
 
     def __init__(self, folder: Path) -> None:
-        self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
-        settings, own_file = json.loads((folder / "tokenizer_config.json").read_bytes()), folder / "chat_template.jinja"
+        self.folder, own_file = folder, folder / "chat_template.jinja"
+        with command_line.reading(folder / "tokenizer.json") as path:
+            self.tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        with command_line.reading(folder / "tokenizer_config.json") as path:
+            settings = json.loads(path.read_bytes())
         source = own_file.read_text(encoding="utf-8-sig") if own_file.exists() else settings.get("chat_template")
         if not isinstance(source, str):
-            raise command_line.DataError(
-                f"the model in {folder} has no chat template. Choose one that is made to chat."
-            )
+            raise command_line.DataError(f"{folder} has no chat template. Choose a model that is made to chat.")
         marks = {
             name: x["content"] if isinstance(x, dict) else x for name, x in settings.items() if name.endswith("_token")
         }
         self.template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source, marks)
 
     def encode(self, messages: list[dict[str, str]], *, expect_answer: bool = True) -> list[int]:
-        text = self.template.render(messages=messages, add_generation_prompt=expect_answer)
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        with command_line.reading(self.folder):
+            text = self.template.render(messages=messages, add_generation_prompt=expect_answer)
+        return self.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
 
     def pieces(self, tokens: Iterator[int]) -> Iterator[str]:
         """The text that each token adds, which is none in the middle of a character."""
@@ -71,6 +73,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=command_line.positive, default=256, help="the longest answer")
     parser.add_argument("--temperature", type=float, default=0.3, help="0 always takes the likeliest token")
     options = parser.parse_args()
+    if not 0 <= options.temperature < np.inf:
+        parser.error(f"--temperature must be finite and at least 0, but is {options.temperature}.")
     if options.save and llama.is_gguf(options.weights):
         parser.error("--save is for safetensors weights. A GGUF file is packed already.")
 

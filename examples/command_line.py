@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import ferrule as fr
@@ -18,6 +19,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def natural(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"must be at least 0, but is {text}")
+    return int(text)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Whatever goes wrong in the block is that file's fault. Some libraries raise a plain `Exception`."""
+    try:
+        yield path
+    except (DataError, OSError):
+        raise
+    except Exception as error:
+        raise DataError(f"{path} cannot be used ({type(error).__name__}: {error}).") from error
+
+
 def parser(description: str, *, epochs: int | None = None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--device", default="cpu", help="cpu, gpu, gpu:N or any (default: %(default)s)")
@@ -25,7 +43,7 @@ def parser(description: str, *, epochs: int | None = None) -> argparse.ArgumentP
         options.add_argument(
             "--epochs", type=positive, default=epochs, help="passes over the data (default: %(default)s)"
         )
-    options.add_argument("--seed", type=int, default=0, help="decides every random number (default: %(default)s)")
+    options.add_argument("--seed", type=natural, default=0, help="decides every random number (default: %(default)s)")
     return options
 
 

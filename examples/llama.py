@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from command_line import DataError, model_folder
+from command_line import DataError, model_folder, reading
+from safetensors.numpy import load_file
 
 import ferrule as fr
 from ferrule import layers
@@ -34,9 +35,12 @@ class Config:
     """The settings in a model's config.json. GGUF files order the features of a head as `interleaved` pairs."""
 
     def __init__(self, folder: Path, *, interleaved: bool = False) -> None:
-        saved = json.loads((folder / "config.json").read_bytes())
+        with reading(folder / "config.json") as path:
+            self._take(json.loads(path.read_bytes()), interleaved)
+
+    def _take(self, saved: dict, interleaved: bool) -> None:
         if saved.get("model_type") != "llama" or saved.get("hidden_act", "silu") != "silu":
-            raise DataError(f"{folder} has a model of type {saved.get('model_type')!r}, not a Llama model with SiLU.")
+            raise DataError(f"the model has the type {saved.get('model_type')!r}, and is not a Llama model with SiLU.")
         self.vocabulary, self.depth = saved["vocab_size"], saved["num_hidden_layers"]
         self.width, self.hidden = saved["hidden_size"], saved["intermediate_size"]
         self.heads = saved["num_attention_heads"]
@@ -45,10 +49,22 @@ class Config:
         self.attention_bias, self.mlp_bias = saved.get("attention_bias", False), saved.get("mlp_bias", False)
         self.epsilon, self.tied = saved.get("rms_norm_eps", 1e-6), saved.get("tie_word_embeddings", False)
         self.copies = ["lm_head.weight"] * self.tied  # Some files hold a tied matrix twice.
-        self.stops = set(np.ravel(saved.get("eos_token_id") or []).tolist())
+        self.stops = set(np.ravel(saved.get("eos_token_id")).tolist()) - {None}
         rope = saved.get("rope_parameters") or saved.get("rope_scaling") or {}
         base = rope.get("rope_theta") or saved.get("rope_theta", 10000)
         self.rotation = {"base": base, "interleaved": interleaved, "stretch": self._stretch(rope, base)}
+
+    def check_gguf(self, metadata: dict) -> None:
+        """Another model's weights could have the same shapes, and would talk nonsense."""
+        for key, own in {
+            "general.architecture": "llama",
+            "llama.block_count": self.depth,
+            "llama.embedding_length": self.width,
+            "llama.attention.head_count": self.heads,
+            "llama.rope.freq_base": np.float32(self.rotation["base"]),
+        }.items():
+            if metadata.get(key, own) != own:
+                raise DataError(f"the GGUF file is of another model: {key} is {metadata[key]}, not {own}. Set --model.")
 
     def _stretch(self, rope: dict, base: float) -> np.ndarray | None:
         match rope.get("rope_type") or rope.get("type") or "default":
@@ -169,12 +185,19 @@ def is_gguf(weights: Path | None) -> bool:
 def read_weights(folder: Path, weights: Path | None) -> dict | Path:
     """What `Graph.load_state_dict` takes: the file `weights` if there is one, or else the folder's own."""
     if is_gguf(weights):
-        tensors, _ = fr.load_gguf(weights)
+        tensors, metadata = fr.load_gguf(weights)
+        Config(folder).check_gguf(metadata)
         tensors.pop("rope_freqs.weight", None)  # The config gives these too.
         return {".".join(GGUF_NAMES.get(part, part) for part in name.split(".")): x for name, x in tensors.items()}
-    from safetensors.numpy import load_file
-
-    return weights or {name: x for part in folder.glob("model*.safetensors") for name, x in load_file(part).items()}
+    if weights:
+        return weights
+    tensors = {}
+    for part in folder.glob("model*.safetensors"):
+        with reading(part):
+            tensors |= load_file(part)
+    if not tensors:
+        raise DataError(f"{folder} has no model.safetensors.")
+    return tensors
 
 
 class Conversation:

@@ -115,3 +115,17 @@ def test_a_token_copies_no_cache(device):
     inference = fr.InferenceGraph(attention_graph(4, 2, 64, 64, 8192), device=device)
     inference.compile({"length": 1})
     assert inference.device_memory_size < 2 * 2 * 8192 * 64 * 4 / 16
+
+
+@pytest.mark.parametrize(("length", "size", "dtype"), [(1, 8, "int16"), (9, 8, "float32"), (2, 260, "float32")])
+def test_offsets_before_and_beyond_the_keys(length, size, dtype, device):
+    q, k = normal(1, 2, length, size), (normal(1, 2, 40, size) * 2).astype(dtype)
+    graph = fr.Graph()
+    keys, offset = graph.input("k", k.shape, dtype).astype("float32"), graph.input("offset", (), "int64")
+    graph.output("y", Attention(causal=True)(graph.input("q", q.shape), keys, keys, offset=offset))
+    with guarded(device):
+        inference, wide = fr.InferenceGraph(graph, device=device), to_torch(k.astype(np.float32))
+        for offset in (-(2**63), -1, 39, 2**63 - 1):
+            seen = torch.tensor([[key <= offset + query for key in range(40)] for query in range(length)])
+            expected = torch.nn.functional.scaled_dot_product_attention(to_torch(q), wide, wide, seen)
+            assert_close(inference.execute({"q": q, "k": k, "offset": offset})["y"], expected, label=str(offset))

@@ -88,6 +88,29 @@ def test_chat_gives_the_same_answers_from_its_packed_file(tmp_path, monkeypatch)
     assert len(first) > 12 and fr.Graph.load(packed).parameters["lm_head.weight"].quantized.bits == 4
 
 
+def test_mistakes_are_named(tmp_path, monkeypatch):
+    small_model(tmp_path)
+    write_gguf(tmp_path, tmp_path / "model.gguf")
+    for mistake in ("--temperature=-1", "--temperature=nan", "--seed=-1"):
+        with pytest.raises(SystemExit, match="2"):
+            output_of(chat, "--model", tmp_path, mistake, monkeypatch=monkeypatch)
+    config = tmp_path / "config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"rope_parameters": {"rope_theta": 5}, "eos_token_id": 0})
+    )
+    assert llama.Config(tmp_path).stops == {0}
+    with pytest.raises(llama.DataError, match=r"another model: llama\.rope\.freq_base is 10000\.0, not 5"):
+        llama.read_weights(tmp_path, tmp_path / "model.gguf")
+    for name, read in [
+        ("config.json", llama.Config),
+        ("tokenizer.json", chat.Chat),
+        ("model.safetensors", lambda folder: llama.read_weights(folder, None)),
+    ]:
+        (tmp_path / name).write_text("{")
+        with pytest.raises(llama.DataError, match=f"{name} cannot be used"):
+            read(tmp_path)
+
+
 def test_adapters_learn_their_lessons(tmp_path, monkeypatch):
     import adapters
 

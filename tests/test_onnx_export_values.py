@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from exported import Exported, onnxruntime
 from harness import assert_close
+from packed import Kind
 from random_graphs import RandomGraph, numpy_meaning
 
 import ferrule as fr
@@ -273,3 +274,12 @@ def test_quantized_weights_stay_packed_and_are_stored_once(scheme, multiplied_pa
     assert [name for name, parameter in loaded.parameters.items() if parameter.trainable] == ["inner.bias"]
     assert_close(export(loaded)({"x": x})["y"], results["y"])
     assert (tmp_path / "model.onnx").stat().st_size < 1.25 * packed + 24_000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_some_rows_of_a_quantized_weight(dtype, export):
+    q, w = Kind(4, 32, "zero_points").draw(12, 64)
+    graph, x = fr.Graph(dtype=dtype), np.linspace(-1, 1, 128, dtype=dtype).reshape(2, 64)
+    weight = graph.parameter("w", q.shape, q)
+    graph.output("y", graph.input("x", x.shape, dtype) @ weight[4:9].T + weight[11:1:-2][:, 0])
+    assert_close(export(graph)({"x": x})["y"].astype(np.float32), x @ w[4:9].T + w[11:1:-2, 0])

@@ -1,5 +1,7 @@
 """Quantizing arrays and parameters, and keeping them packed."""
 
+import pickle
+
 import numpy as np
 import pytest
 from harness import assert_close
@@ -77,6 +79,13 @@ def test_k_means_fits_the_values():
     assert errors[1] < 0.9 * min(errors[0], errors[2])
 
 
+def test_a_quantized_array_can_be_pickled():
+    q = fr.quantize(normal(3, 70), fr.LUTQuantization(4, None)).T
+    twin = pickle.loads(pickle.dumps(q))
+    assert (twin.nbytes, twin.group_size) == (q.nbytes, 70)
+    np.testing.assert_array_equal(twin, q)
+
+
 def test_size_and_forms_of_input():
     x = normal(64, 128)
     q = fr.quantize(x, fr.AffineQuantization(bits=4, group_size=32))
@@ -90,6 +99,7 @@ def test_size_and_forms_of_input():
     [
         (lambda: fr.quantize([[1.0], [np.nan]], SCHEMES[0]), "NaN or infinity, which row 1"),
         (lambda: fr.quantize([1e300], SCHEMES[2]), "NaN or infinity"),
+        (lambda: fr.quantize([3e38, -3e38], SCHEMES[0]), "row 0 are too far apart"),
         (lambda: fr.quantize([1, 2], SCHEMES[0]), "only floats"),
         (lambda: fr.quantize(np.zeros((0, 3)), SCHEMES[0]), "needs an axis and some values"),
         (lambda: fr.quantize([1.0], "int4"), "expected an AffineQuantization"),

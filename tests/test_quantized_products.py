@@ -139,3 +139,22 @@ def test_adapters_train_on_a_frozen_quantized_layer(device):
         assert_close(training.execute(batch)["loss"], expected.square().mean())
     for name, value in graph.state_dict().items():
         assert_close(value, theirs[name], label=name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_slices_of_rows_are_never_whole_in_memory(dtype, device):
+    q, w = Kind(4, 32, "table").draw(4100, 512)
+    graph, x = fr.Graph(dtype=dtype), activations(3, 512)
+    weight, rows = graph.parameter("w", q.shape, q), graph.input("rows", ("rows", 512), dtype)
+    outputs = {
+        "product": rows @ weight[3:].T,
+        "named": rows @ weight[: rows.shape[0]].T,
+        "stepped": weight[90:2:-7] * 1,
+        "listed": weight[graph.input("at", (2,), "int64")],
+    }
+    inference = fr.InferenceGraph(graph, device=device, outputs=outputs)
+    results = inference.execute({"rows": x, "at": [-1, 5]})
+    for name, expected in zip(outputs, [x @ w[3:].T, x @ w[:3].T, w[90:2:-7], w[[-1, 5]]], strict=True):
+        assert_close(np.asarray(results[name], np.float32), expected, label=name)
+    if device == "cpu":
+        assert inference.device_memory_size < w.size * np.dtype(dtype).itemsize * 0.75

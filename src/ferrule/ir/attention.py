@@ -65,6 +65,7 @@ class Attention(Composite):
         length = q.shape[3]
         rows = reshape(Iota(length, DataType.INT64)(), (1, 1, 1, length, 1))
         from_start = offset.op == literal(0, offset.dtype).op
+        offset = offset if from_start else each.minimum(offset, k.shape[2])  # Adding to it must not overflow.
         if self.causal and not (from_start and length == k.shape[2]):
             # What no query sees may hold anything, as the unused part of a cache does. It must not reach a sum.
             seen = reshape(self._visible(k, offset + (length - 1)), (k.shape[2], 1))

@@ -18,6 +18,7 @@ from ferrule.ir.views import reshape
 
 WIDEST = 256  # Features of a head that a task can keep at hand.
 SHORTEST_PART = 32
+HALVES = (DataType.FLOAT16, DataType.BFLOAT16)  # A cache of these is read as it is stored.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def cached_operands(value: Value) -> list[Value] | None:
     narrow = all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST for x in (k, v))
     if offset.op == literal(0, offset.dtype).op or value.dtype is not DataType.FLOAT32 or not narrow:
         return None
-    stored = (x.operands[0] if isinstance(x.op, Cast) and x.operands[0].dtype.itemsize == 2 else x for x in (k, v))
+    stored = (x.operands[0] if isinstance(x.op, Cast) and x.operands[0].dtype in HALVES else x for x in (k, v))
     position = cast(each.minimum(each.maximum(offset, -q.shape[3]), k.shape[2]), DataType.INT32)
     return [Place()(x) for x in (q, *stored, position, *masks)]
 

@@ -1,6 +1,6 @@
 """Matrices whose elements are codes of a few bits, with a scale for each group of them along a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -71,6 +71,10 @@ class Packing:
     def parts(self, operands: Sequence[T]) -> Parts[T]:
         """`operands`, which are the present parts in order, by name."""
         return Parts(**dict(zip(("codes", "scales", *self.extras), operands, strict=True)))
+
+    def each_by_rows(self, change: Callable[[T], T], operands: Sequence[T]) -> list[T]:
+        """`operands` after a `change` to each that has the matrix's rows."""
+        return [x if name == "table" else change(x) for name, x in self.parts(operands).present().items()]
 
 
 @dataclass(frozen=True)

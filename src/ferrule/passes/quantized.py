@@ -1,5 +1,6 @@
 """Using quantized matrices without dequantizing the whole of them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ferrule.core.dtypes import DataType
@@ -8,11 +9,12 @@ from ferrule.ir.elementwise import Cast, cast
 from ferrule.ir.embedding import Embed
 from ferrule.ir.function import Function
 from ferrule.ir.indexing import Gather
+from ferrule.ir.joining import section
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.quantized import Dequantize
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
-from ferrule.ir.views import Broadcast, Identity, Reshape, Transpose, reshape
+from ferrule.ir.views import Broadcast, Identity, Reshape, Slice, Transpose, reshape
 from ferrule.passes.rewrite import rewrite
 
 
@@ -20,7 +22,7 @@ def keep_packed(function: Function) -> Function:
     """Give products and lookups the codes themselves. Nothing else has a use for `Precision.INT8`, which ends here."""
     rounds = function.precision is Precision.INT8
     if any(isinstance(value.op, Dequantize) for value in function.values):
-        function = rewrite(function, [lambda value: multiply_packed(value, rounds), look_up_packed])
+        function = rewrite(function, [lambda value: multiply_packed(value, rounds), look_up_packed, slice_packed])
     return replace(function, precision=Precision.FLOAT32) if rounds else function
 
 
@@ -42,7 +44,7 @@ def _packed(x: Value) -> tuple[Value, bool] | None:
 
 
 def multiply_packed(value: Value, rounds: bool) -> Value | None:
-    if not (isinstance(value.op, MatMul) and value.dtype is DataType.FLOAT32):
+    if not (isinstance(value.op, MatMul) and value.dtype in (DataType.FLOAT32, DataType.FLOAT64)):
         return None
 
     def product(a: Value, w: Value, transposed: bool) -> Value:
@@ -62,14 +64,23 @@ def multiply_packed(value: Value, rounds: bool) -> Value | None:
 
 
 def look_up_packed(value: Value) -> Value | None:
-    """Rows of a quantized matrix are the matrix of those rows of its parts."""
     if not (value.op == Gather(0) or (isinstance(value.op, Embed) and value.op.max_norm is None)):
         return None
     table, indices = value.operands
-    found = _packed(table) if table.ndim == 2 and indices.shape[1] == 1 else None
-    if found is None or found[1]:
-        return None
-    w = found[0]
-    assert isinstance(w.op, Dequantize)
-    parts = w.op.packing.parts(w.operands).present()
-    return cast(w.op(*(x if name == "table" else Gather(0)(x, indices) for name, x in parts.items())), value.dtype)
+    return _rows(table, lambda part: Gather(0)(part, indices)) if indices.shape[1:] == (1,) else None
+
+
+def slice_packed(value: Value) -> Value | None:
+    """Whole rows stay packed for what follows, as do the three projections that attention keeps in one matrix."""
+    match value.op:
+        case Slice((start, 0), (step, 1), (count, length)) if length == value.operands[0].shape[1]:
+            return _rows(value.operands[0], lambda part: section(part, 0, start, count, step))
+    return None
+
+
+def _rows(matrix: Value, pick: Callable[[Value], Value]) -> Value | None:
+    """Rows of a quantized matrix are the matrix of those rows of its parts."""
+    match _packed(matrix):
+        case (Value(op=Dequantize(packing) as op, operands=parts), False):
+            return cast(op(*packing.each_by_rows(pick, parts)), matrix.dtype)
+    return None

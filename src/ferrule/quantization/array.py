@@ -57,7 +57,7 @@ class QuantizedArray:
     @property
     def group_size(self) -> int:
         """How many neighbouring values share a scale. The last group of a row may have fewer."""
-        return self._packing.group_size
+        return min(self._packing.group_size, self._packing.length)
 
     @property
     def nbytes(self) -> int:
@@ -80,6 +80,9 @@ class QuantizedArray:
         if copy is False:
             raise ArgumentError("a quantized array cannot be read as floats without a copy.")
         return np.asarray(self.dequantize().numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_description, self._describe()
 
     def __repr__(self) -> str:
         return f"<QuantizedArray {self.shape}, {self.bits} bits in groups of {self.group_size}, {self.nbytes:,} bytes>"

@@ -114,6 +114,8 @@ class AffineQuantization(_Scheme):
             zero = 2 ** (self.bits - 1)
             scales = _compact(groups.peaks / -zero)
             return Parts(self._packed(np.rint(band) + zero for band in groups.scaled(scales)), scales), zero
+        if len(bad := np.argwhere(groups.high - groups.low > np.finfo(np.float32).max)):
+            raise ArgumentError(f"the values of row {bad[0][0]} are too far apart for float32. Use symmetric=True.")
         for dtype in (np.float16, np.float32):
             minima = _rounded(groups.low, dtype, -1)
             scales = _rounded((groups.high - minima) / steps, dtype, 1)

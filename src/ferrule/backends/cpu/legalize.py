@@ -50,7 +50,7 @@ NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's
 def legalize(value: Value, target: Target, precision: Precision) -> Value | None:
     if isinstance(value.op, Attention):
         return cached_attention(value)
-    if isinstance(value.op, QuantizedMatMul):
+    if isinstance(value.op, QuantizedMatMul) and value.dtype is DataType.FLOAT32:
         a, *parts = value.operands
         return packed_product(target, value.op, a, parts) or unpacking_product(target, value.op, a, parts)
     op = value.op

@@ -58,7 +58,7 @@ class PackedDots(Scheduled):
 def packed_dots(op: QuantizedMatMul, a: Value, parts: Sequence[Value]) -> Value | None:
     """`op` by the schedule of this file, if that suits it."""
     packing, rows = op.packing, a.shape[0]
-    if not (op.transposed and packing.is_aligned and dims.at_most(rows, FEW_ROWS)):
+    if not (op.transposed and packing.is_aligned and a.dtype is DataType.FLOAT32 and dims.at_most(rows, FEW_ROWS)):
         return None
     is_wide = packing.group_size % (WORDS * packing.per_word) == 0 and not isinstance(source_of(parts[0]).op, Input)
     run = WORDS if is_wide else 1

@@ -18,7 +18,7 @@ from ferrule.ir.quantized import Dequantize, Packing, Parts
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import concrete, full, pad, reshape, squeeze
+from ferrule.ir.views import Slice, concrete, full, pad, reshape, squeeze
 from ferrule.onnx.exporting.operators import Initializer, operator
 from ferrule.onnx.exporting.translation import rule, translate
 from ferrule.quantization.array import pack_codes
@@ -42,6 +42,8 @@ def _restored(x: Value, row: tuple[int, ...], dtype: DataType, change: Callable[
     if isinstance(op, Gather):
         table, indices = x.operands
         return op(_restored(table, row, dtype, change), reshape(indices, (indices.size, *[1] * len(row))))
+    if isinstance(op, Slice):
+        return section(_restored(x.operands[0], row, dtype, change), 0, op.starts[0], op.shape[0], op.steps[0])
     assert isinstance(op, Initializer)
     shape = (*concrete(x.shape[:1]), *row)
     return replace(op, type=TensorType(shape, dtype), read=lambda: change(op.read()).reshape(shape))()
@@ -85,15 +87,16 @@ def _dequantize(op: Dequantize, y: Value, *operands: Value) -> Value:
 def packed_product(op: QuantizedMatMul, y: Value, x: Value, *operands: Value) -> Value:
     """`MatMulNBits` takes whole zero points. Any other offset of a group multiplies that group's sum of `x`."""
     packing = op.packing
-    if not (op.transposed and _is_blocked(packing)):
-        weights = Dequantize(packing)(*operands)
+    if not (op.transposed and _is_blocked(packing) and x.dtype is DataType.FLOAT32):
+        weights = cast(Dequantize(packing)(*operands), x.dtype)
         return matmul(x, swap(weights) if op.transposed else weights)
     parts = _stored(packing, operands)
     middle, zero_points = 2 ** (packing.bits - 1), None
     offsets = [] if parts.minima is None else [cast(parts.minima, DataType.FLOAT32)]
-    if parts.zero_points and parts.zero_points.dtype is DataType.UINT8 and not packing.zero:
+    points = parts.zero_points
+    if points and points.dtype is DataType.UINT8 and isinstance(points.op, Initializer) and not packing.zero:
         row = (-(-packing.groups * packing.bits // 8),)
-        zero_points = _restored(parts.zero_points, row, DataType.UINT8, lambda z: pack_codes(z, packing.bits))
+        zero_points = _restored(points, row, DataType.UINT8, lambda z: pack_codes(z, packing.bits))
         assert isinstance(zero_points.op, Initializer)
         zero_points = replace(zero_points.op, name=f"{zero_points.op.name}.packed")()
     elif parts.zero_points:
