@@ -1,5 +1,6 @@
 """`fr.onnx.load`: its arguments, files as users have them, and models that are not sound."""
 
+import gzip
 import os
 import sys
 
@@ -72,6 +73,16 @@ def test_weights_may_be_sparse_or_listed():
         helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(places), [4, 3])
     )
     assert_linear(proto)
+
+
+@pytest.mark.parametrize("name", ["MODEL.ONNX", "model.json", "model.txtpb"])
+def test_the_suffix_decides_the_format_as_it_does_for_onnx(name, tmp_path):
+    onnx.save(model(LINEAR, w=normal(4, 3)), path := tmp_path / name)
+    fr.onnx.save(fr.onnx.load(path), path)
+    assert_linear(onnx.load(path))
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(fr.FileFormatError, match="Unpack a compressed model"):
+        fr.onnx.load(path)
 
 
 def test_external_data_is_found_from_any_folder(saved, tmp_path, monkeypatch):
@@ -210,6 +221,9 @@ REFUSALS = [
     (model(RESHAPE), {"constants": {"shape": [1.5, 2]}}, "input 'shape': expected int64"),
     (model(RESHAPE), {"shapes": {"k": 3}}, "shapes has 'k', .* named axes 'n', 'm'"),
     (model(RESHAPE), {"shapes": {"x": (3,)}}, r"input 'x': the file gives it the shape \('n', 'm'\)"),
+    (model(RESHAPE), {"shapes": {"x": ("k", "m"), "n": 3}}, "shapes has 'n', .* named axes 'k', 'm'"),
+    (model(RESHAPE), {"shapes": {"n": "k"}}, "axis 'n' must be an integer"),
+    (model(RESHAPE), {"trainable": {"w": False}}, "trainable must be .* but is a mapping"),
     (model(RESHAPE), {"shapes": [(3, 4)]}, "shapes must be a mapping"),
     (model("(float[] x) => (y) { y = Neg(x) }"), {}, r"input 'x': .* Pass shapes="),
     (model("(seq(float[2]) x) => (y) { y = Identity(x) }"), {}, "input 'x': only tensors .* a sequence"),

@@ -293,3 +293,10 @@ def test_the_docs_list_the_operators():
     ours, _, bodies = operator_table().rpartition("\n")
     assert ours in page
     assert all(name in page.partition(ours)[2] for name in re.findall(r"`.+?`", bodies))
+
+
+def test_a_float16_softmax_rounds_once(device):
+    x = (3 * normal(4, 50)).astype(np.float16)
+    (y,) = run(model("(float16[4, 50] x) => (y) { y = Softmax(x) }"), device, x=x)
+    powers = np.exp(x.astype(float))
+    np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), rtol=2**-11 * 1.01, atol=2**-24)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import assert_close
-from onnx_text import codes, compare, model, normal, run
+from onnx_text import codes, compare, model, normal, reference, run
 
 import ferrule as fr
 
@@ -71,6 +71,13 @@ def test_convolutions_of_integers_are_exact_beyond_what_float32_holds(groups, de
     compare(model(text, w=codes(4, 200 // groups, 3, 3) | 224, p=np.uint8(3)), device, x=codes(1, 200, 4, 5) | 224)
 
 
+def test_the_weights_of_an_integer_product_stay_bytes(device):
+    graph = fr.onnx.load(model("(uint8[1, 512] a) => (y) { y = MatMulInteger(a, b) }", b=codes(512, 512)))
+    inference = fr.InferenceGraph(graph, device=device)
+    inference.execute({"a": codes(1, 512)})
+    assert inference.device_memory_size < 3 * 512 * 512
+
+
 def test_a_dynamically_quantized_layer(device):
     text = (
         "(float[n, 300] x) => (y) { q, s, z = DynamicQuantizeLinear(x) p = MatMulInteger(q, w, z) "
@@ -103,7 +110,10 @@ def test_files_from_onnx_runtimes_quantizer(form, device, tmp_path):
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(proto, path, reader, quantization.QuantFormat[form], **options)
-    compare(onnx.load(path), device, ROWS, tolerance=0.02)  # A tie that rounds the other way is one code in 255.
+    # A tie that rounds the other way is one code in 255.
+    fr.onnx.save(compare(onnx.load(path), device, ROWS, tolerance=0.02), again := tmp_path / "again.onnx")
+    feed = {"x": normal(2, 3, 8, 8)}
+    assert_close(*(reference(onnx.load(file), feed)[0] for file in (again, path)), 0.02)
 
 
 def test_gradients_pass_through_packed_weights(device):

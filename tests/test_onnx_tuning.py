@@ -60,9 +60,27 @@ def test_only_weights_start_trainable(device):
     }
 
 
+def test_a_causal_mask_that_is_called_bias_does_not_train():
+    text = '(float[3, 3] x) => (y) { h = Mul(x, "attn.bias") y = Add(h, "relative.bias") }'
+    proto = model(text, **{"attn.bias": np.tri(3)[None, None], "relative.bias": np.zeros((3, 3))})
+    assert trainable(fr.onnx.load(proto)) == {"relative.bias"}
+
+
+def test_a_group_norm_trains_its_gain_and_bias_but_not_the_exporters_fillers():
+    text = """(float[n, 4, 3] x) => (y) {
+        groups = Reshape(x, grouped) h = InstanceNormalization(groups, ones, zeros) whole = Reshape(h, back)
+        scaled = Mul(whole, gain) shifted = Add(scaled, shift) y = Mul(shifted, marked)
+    }"""
+    terms = {"ones": np.ones(2), "zeros": np.zeros(2), "gain": np.ones((4, 1)), "shift": np.zeros((4, 1))}
+    proto = model(text, grouped=[0, 2, -1], back=[0, 4, 3], marked=normal(3), **terms)
+    proto.graph.value_info.add(name="marked").metadata_props.add(key=KIND, value="PARAMETER")
+    assert trainable(fr.onnx.load(proto)) == {"gain", "shift", "marked"}
+
+
 def test_trainable_takes_flags_and_globs():
     assert trainable(mixed(trainable=False)) == set()
     assert trainable(mixed(trainable=["/last/*", "temperature"])) == {"v", "temperature"}
+    assert trainable(mixed(trainable=np.array(["v", "w"]))) == {"v", "w"}
     everything = mixed(trainable=True)
     assert set(everything.parameters) - trainable(everything) == {"mean", "variance"}
     with pytest.raises(fr.UnknownNameError, match="no parameter matches 'all'"):

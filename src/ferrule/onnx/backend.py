@@ -66,7 +66,7 @@ class Prepared(base.BackendRep):
             if key in self._imports:
                 return self._imports[key]
             try:
-                graph = build(Importer(self._model, None, Graph(), modes=False), False, shapes, constants)
+                graph = build(Importer(self._model, None, Graph(), literal=True), False, shapes, constants)
             except NotKnownError as error:
                 if not error.inputs:
                     raise

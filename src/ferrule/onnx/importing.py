@@ -45,11 +45,12 @@ class Scope:
 class Importer:
     """Adds the nodes of `model`, which came from the file `path`, to `graph`.
 
-    With `modes`, nodes that were exported in training mode follow the mode of the executable, as layers do.
+    Nodes become what layers are: those exported in training mode follow the mode of the executable, and a float16
+    softmax rounds once. If `literal`, they keep the file's mode, and round after each step of the standard's body.
     """
 
-    def __init__(self, model: ModelProto, path: Path | None, graph: Graph, *, modes: bool = True) -> None:
-        self.model, self.path, self.graph, self.modes = model, path, graph, modes
+    def __init__(self, model: ModelProto, path: Path | None, graph: Graph, *, literal: bool = False) -> None:
+        self.model, self.path, self.graph, self.literal = model, path, graph, literal
         self.folder = Folder(graph)
         self.functions = functions_of(model)
         self._narrow: dict[Tensor, int] = {}

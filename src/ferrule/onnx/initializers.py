@@ -60,7 +60,7 @@ class Initializers:
             dtype = DataType(array.dtype)
             if dtype.is_float or (dtype.is_integer and dtype.itemsize == 1 and array.size > 1):
                 weight = Weight(as_text(name), Storage(array.shape, dtype, array.view, importer.graph._guard))
-                weight.frozen = not weights.starts_trainable(name, described)
+                weight.frozen = not weights.starts_trainable(name, described, array)
                 weight.aliases = weights.aliases(name)
                 tensor: Tensor = importer.graph._adopt_weight(weight)
                 importer.folder.know(tensor, array)

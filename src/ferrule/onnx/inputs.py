@@ -27,11 +27,13 @@ def declare_inputs(
     fed = {name: value for name, value in declared.items() if value.name not in defaults and name not in constants}
     if unknown := [name for name in constants if name not in declared]:
         raise UnknownNameError(f"constants has {listing(unknown)}, but the model's inputs are {listing(declared)}.")
-    axes = dict.fromkeys(axis for value in fed.values() for axis in _declared_shape(value) if isinstance(axis, str))
+    given_shapes = {name: given for name, given in shapes.items() if name in fed and isinstance(given, tuple | list)}
+    chosen = (given_shapes.get(name, _declared_shape(value)) for name, value in fed.items())
+    axes = dict.fromkeys(axis for shape in chosen for axis in shape if isinstance(axis, str))
     lengths = {
         name: integer(f"axis {name!r}", given, least=0)
         for name, given in shapes.items()
-        if name in axes and not isinstance(given, Sequence)
+        if name in axes and name not in given_shapes
     }
     if unknown := [name for name in shapes if name not in fed and name not in lengths]:
         raise UnknownNameError(

@@ -8,11 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ferrule.core.errors import (
-    DataTypeError,
-    FileFormatError,
-    blaming,
-)
+from ferrule.core.errors import DataTypeError, FileFormatError, blaming
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import nodes_behind
 from ferrule.graph.tensor import Tensor
@@ -48,6 +44,10 @@ def load(
     for name, given in {"shapes": shapes, "constants": constants}.items():
         if not isinstance(given, Mapping | None):
             raise DataTypeError(f"{name} must be a mapping from names, but is a {type(given).__name__}.")
+    if isinstance(trainable, Mapping):
+        raise DataTypeError("trainable must be 'auto', True, False or globs, but is a mapping.")
+    if isinstance(trainable, Iterable) and not isinstance(trainable, str):
+        trainable = tuple(trainable)
     proto, path = (model, None) if isinstance(model, ModelProto) else (read_model(model), Path(model))
     with blaming(str(path)) if path else nullcontext():
         check_model(proto)

@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 
 import numpy as np
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
+from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper, parser
+from onnx.serialization import registry
 
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, MissingFileError
@@ -16,16 +18,26 @@ from ferrule.onnx.element_types import NARROW, data_type
 from ferrule.onnx.faults import validating
 from ferrule.onnx.skimming import LARGE, WITHIN, skim
 
+BINARY = "protobuf"
+
+
+def format_of(path: Path) -> str:
+    """As in the `onnx` package, a suffix such as .json or .txtpb means a text format."""
+    return registry.get_format_from_file_extension(path.suffix.lower()) or BINARY
+
 
 def read_model(path: object) -> ModelProto:
     with accessing(path) as source, source.open("rb") as file:
         try:
-            if source.stat().st_size < LARGE:
-                return ModelProto.FromString(file.read())
+            if format_of(source) != BINARY or source.stat().st_size < LARGE:
+                return registry.get(format_of(source)).deserialize_proto(file.read(), ModelProto())
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return skim(data)
-        except DecodeError as error:
-            raise FileFormatError("the file is cut short or damaged, or is not an uncompressed ONNX file.") from error
+        except (DecodeError, json_format.Error, text_format.Error, parser.ParseError, UnicodeDecodeError) as error:
+            raise FileFormatError(
+                f"the file is cut short or damaged, or is not in ONNX's {format_of(source)} format. "
+                "Unpack a compressed model first, and fetch one that is only a Git LFS pointer."
+            ) from error
 
 
 def read_array(tensor: TensorProto | SparseTensorProto, model: Path | None) -> HostArray:

@@ -1,13 +1,14 @@
 """Which of a file's initializers are weights, and by what other names users know them."""
 
 import ast
-import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
+from ferrule.core.dtypes import HostArray
 from ferrule.onnx.structure import as_text, nested
 
 TRAINABLE = "ferrule.trainable"
@@ -16,9 +17,9 @@ KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 SCOPES = "pkg.torch.onnx.name_scopes"
 
 LOOKED_THROUGH = ("Transpose", "Cast", "CastLike", "Identity")
-AFFINE = ("Conv", "ConvTranspose", *(f"{kind}Normalization" for kind in ("Batch", "Instance", "Group", "Layer", "RMS")))
+NORMALIZATIONS = tuple(f"{kind}Normalization" for kind in ("Batch", "Instance", "Group", "Layer", "RMS"))
 SLOTS: Mapping[str, Mapping[int, str]] = {
-    **{name: {1: "weight", 2: "bias"} for name in AFFINE},
+    **{name: {1: "weight", 2: "bias"} for name in ("Conv", "ConvTranspose", *NORMALIZATIONS)},
     **{name: {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "weight_peephole"} for name in ("RNN", "GRU", "LSTM")},
     "PRelu": {1: "weight"},
     "Gemm": {0: "weight", 1: "weight", 2: "bias"},
@@ -26,6 +27,9 @@ SLOTS: Mapping[str, Mapping[int, str]] = {
     "Gather": {0: "weight"},
 }
 """For each operator, the positions of the inputs that it learns, and PyTorch's word for each."""
+GROUP_NORM = ("InstanceNormalization", "Reshape", "Mul")  # As PyTorch exports it.
+CHAINS: Mapping[tuple[str, ...], str] = {("MatMul", "Add"): "bias", GROUP_NORM: "weight", (*GROUP_NORM, "Add"): "bias"}
+"""Runs of operators whose last learns its other input."""
 
 
 class Weights:
@@ -41,31 +45,47 @@ class Weights:
         }
         self._functions = {(function.domain, function.name): function for function in model.functions}
         self._readers: dict[str | None, dict[str, list[tuple[NodeProto, int]]]] = {}
-        self._products: dict[str | None, set[str]] = {}
+        self._makers: dict[str | None, dict[str, NodeProto]] = {}
         self._index(None, nodes)
 
-    def starts_trainable(self, name: str, tensor: TensorProto) -> bool:
-        """Whether `tensor`, under this one of its names, is a weight."""
+    def starts_trainable(self, name: str, tensor: TensorProto, values: HostArray) -> bool:
+        """Whether `tensor`, which has `values`, is a weight under this one of its names."""
         for entry in tensor.metadata_props:
             if entry.key == TRAINABLE:
                 return bool(entry.value == "true")
-        if as_text(name).rpartition(".")[2] in ("weight", "bias") or self._kinds.get(name) == "PARAMETER":
-            return True
-        return name not in self._kinds and math.prod(tensor.dims) > 1 and any(self._slots(name))
+        if name in self._kinds:
+            return self._kinds[name] == "PARAMETER"
+        ending = as_text(name).rpartition(".")[2]
+        if ending in ("weight", "bias"):
+            return ending == "weight" or not _is_causal_mask(values)  # GPT-2 calls its mask "attn.bias".
+        return values.size > 1 and any(not self._is_filler(values, node) for node, _ in self._slots(name))
 
     def aliases(self, name: str) -> tuple[str, ...]:
         """The names of the nodes that have the initializer `name` as a weight, and what PyTorch would call it."""
         found = [alias for node, role in self._slots(name) for alias in (as_text(node.name), _in_module(node, role))]
         return tuple(alias for alias in dict.fromkeys(found) if alias and alias != name)
 
+    def _is_filler(self, values: HostArray, node: NodeProto) -> bool:
+        """Whether an exporter that marks parameters made up `values`, for a normalization without gain or bias."""
+        marks = "PARAMETER" in self._kinds.values()
+        return marks and node.op_type in NORMALIZATIONS and bool((values == 1).all() or not values.any())
+
     def _index(self, body: str | None, nodes: Collection[NodeProto]) -> None:
         readers = self._readers[body] = defaultdict(list)
-        products = self._products[body] = set()
+        makers = self._makers[body] = {}
         for node in nested(nodes):
             for position, name in enumerate(node.input):
                 readers[name].append((node, position))
-            if node.op_type == "MatMul":
-                products.update(node.output)
+            makers.update(dict.fromkeys(node.output, node))
+
+    def _follows(self, body: str | None, node: NodeProto, chain: Sequence[str]) -> bool:
+        """Whether `node` reads the result of the operators in `chain`, each of which reads the one before."""
+        makers = self._makers[body]
+        return not chain or any(
+            makers[name].op_type == chain[-1] and self._follows(body, makers[name], chain[:-1])
+            for name in node.input
+            if name in makers
+        )
 
     def _slots(self, name: str) -> Iterator[tuple[NodeProto, str]]:
         """Each node that learns `name`, also within the model's functions, and the role that it has there."""
@@ -83,10 +103,15 @@ class Weights:
                     further = [(body, output) for output in node.output]
                 elif position in SLOTS.get(node.op_type, ()):
                     yield node, SLOTS[node.op_type][position]
-                elif node.op_type == "Add" and not self._products[body].isdisjoint(node.input):
-                    yield node, "bias"
+                else:
+                    chains = (chain for chain in CHAINS if chain[-1] == node.op_type)
+                    yield from ((node, CHAINS[chain]) for chain in chains if self._follows(body, node, chain[:-1]))
                 pending += [place for place in further if place not in seen]
                 seen.update(further)
+
+
+def _is_causal_mask(values: HostArray) -> bool:
+    return values.ndim >= 2 and 1 not in values.shape[-2:] and bool((values == np.tri(*values.shape[-2:])).all())
 
 
 def _in_module(node: NodeProto, role: str) -> str:

@@ -9,15 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from onnx.serialization import registry
 
-from ferrule.core.errors import ArgumentError, DataTypeError
+from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError
 from ferrule.core.files import accessing, replacing
 from ferrule.graph.graph import Graph
 from ferrule.onnx.exporting.interface import interface_of
 from ferrule.onnx.exporting.pipeline import as_operators
 from ferrule.onnx.exporting.quantized import with_parts_shared
 from ferrule.onnx.exporting.writing import Unfilled, Writer
+from ferrule.onnx.reading import format_of, read_model
 
 LARGEST_FILE = 2**31 - 1  # Protobuf's limit.
 FRAMING = 64  # More bytes than protobuf adds around a tensor's values.
@@ -43,10 +44,10 @@ def save(graph: Graph, path: str | PathLike[str]) -> None:
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the name {error.object!r} is not valid Unicode, as names in ONNX are.") from None
         with accessing(path) as target:
-            _write(writer.model, writer.unfilled, target.resolve())
+            _write(writer.model, writer.unfilled, target.resolve(), format_of(target))
 
 
-def _write(model: onnx.ModelProto, tensors: Sequence[Unfilled], path: Path) -> None:
+def _write(model: onnx.ModelProto, tensors: Sequence[Unfilled], path: Path, format: str) -> None:
     fits = model.ByteSize() + sum(x.nbytes + FRAMING for x in tensors) <= LARGEST_FILE
     outside = [] if fits else [x for x in tensors if x.nbytes >= SMALLEST_EXTERNAL]
     # The old model must stay whole until the new one has its name, so new weights never replace old ones.
@@ -60,7 +61,7 @@ def _write(model: onnx.ModelProto, tensors: Sequence[Unfilled], path: Path) -> N
             for tensor, _, read in tensors:
                 if not tensor.external_data:
                     tensor.raw_data = read().tobytes()
-            file.write(model.SerializeToString())
+            file.write(registry.get(format).serialize_proto(model))
     except BaseException:
         if outside:
             weights.unlink(missing_ok=True)
@@ -84,8 +85,8 @@ def _weights_of(path: Path) -> list[Path]:
     pattern = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
     files = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
     if files:
-        with suppress(OSError, DecodeError):
-            tensors = onnx.ModelProto.FromString(path.read_bytes()).graph.initializer
+        with suppress(FerruleError):
+            tensors = read_model(path).graph.initializer
             used = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
             return [file for file in files if file.name in used]
     return []

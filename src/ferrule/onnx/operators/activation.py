@@ -69,10 +69,9 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 def _register(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(name, since=13)
     def along_axis(call: Call, x: Tensor, *, axis: int = -1) -> Any:
-        # The standard's softmax rounds after each step, which shows in float16. Its sum must not overflow, though.
-        if name == "Softmax" and x.dtype == "float16" and dims.at_most(x.shape[axis], LARGEST_HALF):
-            return STANDARD_BODY
-        return function(x, axis)
+        stepwise = call.importer.literal and name == "Softmax" and x.dtype == "float16"
+        # The sum in the standard's body overflows on a longer axis.
+        return STANDARD_BODY if stepwise and dims.at_most(x.shape[axis], LARGEST_HALF) else function(x, axis)
 
     @operator(name)
     def from_axis_on(call: Call, x: Tensor, *, axis: int = 1) -> Tensor:
@@ -101,7 +100,7 @@ def _dropout(
     if training is None or not call.number(training, "training_mode"):
         return [x, ones_like(x, "bool")]
     rate = 0.5 if ratio is None else call.number(ratio, "the ratio")
-    if call.importer.modes:
+    if not call.importer.literal:
         return _dropped(call, x, rate, seed, "bool")
     kept = call.graph.random_uniform(x.shape) >= rate
     return [functions.where(kept, x / (1 - rate), 0), kept]

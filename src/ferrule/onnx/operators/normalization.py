@@ -38,7 +38,7 @@ def _batch_normalization(
     """Running statistics start frozen, unless the node was exported in training mode."""
     one_of("spatial", spatial, {1: None})
     training = bool(training_mode) or (call.opset < 14 and len(call.wanted) > 1)
-    literal = training and (any(call.wanted[1:]) or not call.importer.modes)
+    literal = training and (any(call.wanted[1:]) or call.importer.literal)
     if isinstance(mean, Parameter) and isinstance(variance, Parameter) and not literal:
         for statistic in (mean, variance):
             statistic._weight.statistic, statistic._weight.frozen, statistic._weight.literal = True, not training, False
