@@ -220,8 +220,8 @@ def test_resnet_with_real_weights_matches_pytorch(resnet_weights, device, monkey
 
 
 def test_finetuning_keeps_the_body_and_learns_new_classes(run, tmp_path, resnet_weights):
-    result = run("finetune", "--data", write(tmp_path, FILES), "--size", 16, "--samples", 256, "--epochs", 4)
-    assert figure(result, "Accuracy on 64") >= 60  # Guessing gives 25.
+    result = run("finetune", "--data", write(tmp_path, FILES), "--size", 16, "--samples", 256, "--epochs", 12)
+    assert figure(result, "Accuracy on 64") >= 80  # Guessing gives 25. Running statistics need some 40 steps.
     tuned, original = load_file(tmp_path / "finetuned.safetensors"), load_file(resnet_weights)
     assert tuned["fc.weight"].shape == (4, 512)
     assert 0.9 < F.cosine_similarity(tuned["conv1.weight"].flatten(), original["conv1.weight"].flatten(), 0) < 1
@@ -229,7 +229,7 @@ def test_finetuning_keeps_the_body_and_learns_new_classes(run, tmp_path, resnet_
 
 def test_gan_learns_which_rows_may_be_bright(run, tmp_path):
     image = pytest.importorskip("PIL.Image")
-    result = run("gan", "--data", write(tmp_path, FILES), "--epochs", 40)
+    result = run("gan", "--data", write(tmp_path, FILES), "--epochs", 16)
     assert result.returncode == 0, result.stderr
     with image.open(tmp_path / "generated.png") as picture:
         rows = np.asarray(picture).reshape(8, 8, 8, 12).mean(axis=3)
@@ -239,10 +239,10 @@ def test_gan_learns_which_rows_may_be_bright(run, tmp_path):
 def test_style_transfer_takes_on_the_style(run, tmp_path, resnet_weights):
     image = pytest.importorskip("PIL.Image")
     image.radial_gradient("L").resize((80, 60)).save(tmp_path / "grey.jpg")
-    result = run("style_transfer", "--content", "grey.jpg", "--size", 64, "--epochs", 2)
+    result = run("style_transfer", "--content", "grey.jpg", "--size", 32, "--epochs", 1)
     assert figure(result, "Style error at last") < figure(result, "Style error at first") / 2
     with image.open(tmp_path / "painting.png") as picture:
-        assert picture.size == (64, 48) and np.asarray(picture).std(axis=2).mean() > 10  # It has gained colours.
+        assert picture.size == (32, 24) and np.asarray(picture).std(axis=2).mean() > 10  # It has gained colours.
     assert "cannot identify image" in refusal(run("style_transfer", "--style", __file__))
 
 
