@@ -175,6 +175,12 @@ def test_a_quantized_array_stands_for_its_parts(device, generator, scheme):
     assert_close(product(q, q.T, np.float32(1)), w @ w.T + 1)
 
 
+@pytest.mark.parametrize("length", [4, 32])
+def test_rows_of_a_single_group(device, generator, length):
+    q, x = fr.quantize(draw(generator, (3, length), "f4"), fr.AffineQuantization()), draw(generator, (2, length), "f4")
+    assert_close(k.QuantizedMatrixMultiplication(device=device)(x, q.T), x @ np.asarray(q).T)
+
+
 def test_reduced_precision_rounds_the_activations(generator):
     q, x = fr.quantize(draw(generator, (64, 128), "float32"), fr.AffineQuantization()), draw(generator, (1, 128), "f4")
     y = k.QuantizedMatrixMultiplication(device="cpu", options="allow_reduced_precision")(x, q.T)

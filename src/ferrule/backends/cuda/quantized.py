@@ -133,11 +133,14 @@ class _Schedule:
         words = [[self._codes(column, at, guards) for column in self.columns] for at, guards in runs]
         scalings = [[decoder.scaling(x, at * self.terms // size, guards) for x in self.columns] for at, guards in runs]
         for (at, guards), *loaded in zip(runs, words, scalings, strict=True):
+            # If a row is a single run, no read depends on the lane. So all lanes have it, and one must count it.
+            alone = self.indexer.mask(guards) if self.result.operands[0].shape[1] == 1 else None
             for number, (codes, scaling) in enumerate(zip(*loaded, strict=True)):
                 levels = [level for word in codes for level in decoder.levels(word)]
                 for row, total in zip(self.rows, sums[number :: len(self.columns)], strict=True):
                     terms = self._activations(row, at, guards)
-                    total.value = scaling.add_to(total.value, dot(levels, terms), reduce(add, terms))
+                    added = scaling.add_to(total.value, dot(levels, terms), reduce(add, terms))
+                    total.value = added if alone is None else alone.select(added, total.value)
 
     def _codes(self, column: Dim, run: Dim, guards: Guards) -> list[lang.Value]:
         if self.op.run == 1:
