@@ -158,7 +158,7 @@ def limits(dtype: DataType) -> tuple[Number, Number]:
         return False, True
     if dtype.is_normalized:
         return -1.0 if dtype.carrier.is_signed else 0.0, 1.0
-    info = ml_dtypes.iinfo(dtype.numpy)
+    info = ml_dtypes.iinfo(dtype.numpy)  # type: ignore[no-untyped-call]
     return int(info.min), int(info.max)
 
 
