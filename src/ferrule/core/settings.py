@@ -25,6 +25,7 @@ class Optimization(Choice):
 
     RECOGNIZE = auto()
     SIMPLIFY = auto()
+    WINOGRAD = auto()
     SPLIT = auto()
     FUSE = auto()
     PREPARE = auto()

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ferrule.core.settings import Optimization
 from ferrule.ir.composite import Composite
 from ferrule.ir.function import Function
 from ferrule.ir.layout import Place
@@ -18,12 +19,12 @@ from ferrule.passes.untangle import untangling
 from ferrule.target.backend import Compiler, Rule
 
 
-def legalize(function: Function, compiler: Compiler) -> Function:
+def legalize(function: Function, compiler: Compiler, disabled: frozenset[Optimization]) -> Function:
     """Offer each value to the back end, and decompose the composites that it leaves."""
 
     def offer(value: Value) -> Value | None:
         is_empty = any(operand.size == 0 for operand in value.operands)
-        return None if is_empty else compiler.legalize(value, function.precision)
+        return None if is_empty else compiler.legalize(value, function.precision, disabled)
 
     narrow = partial(narrow_operands, precision=function.precision)
     rules: list[Rule] = [drop_empty, narrow, offer, writing_slices(function), decompose, place_operands, untangling()]

@@ -59,7 +59,7 @@ def run_passes(
         ("quantized", keep_packed),  # While products are still whole, and in float32.
         ("simplify", simplify),
         ("precision", narrow_activations),  # Before `legalize`, so that it sees composites whole.
-        ("legalize", partial(legalize, compiler=compiler)),
+        ("legalize", partial(legalize, compiler=compiler, disabled=disabled)),
         ("simplify", simplify),  # Decompositions bring new chances.
         ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.
         ("save", save_arguments),

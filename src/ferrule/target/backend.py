@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.precision import Precision
+from ferrule.core.settings import Optimization
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.program import Buffer, Launch, Program, Slot
@@ -72,7 +73,7 @@ class Compiler(Protocol):
     @property
     def grid(self) -> Grid: ...
 
-    def legalize(self, value: Value, precision: Precision) -> Value | None:
+    def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
         """A `Rule` that replaces the composites which this back end takes whole, and tidies up after that."""
 
     def workspace_bytes(self, group: Group) -> int:

@@ -14,10 +14,12 @@ from ferrule.backends.cpu.quantized import PackedProduct, trace_packed_product
 from ferrule.backends.cpu.rounding import RoundBlocks, trace_rounding
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.unpacking import UnpackingContraction, UnpackingSchedule
+from ferrule.backends.cpu.winograd import ImagePoints, PointProducts, trace_image_points, trace_point_products
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.precision import Precision
+from ferrule.core.settings import Optimization
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
@@ -44,11 +46,13 @@ class CpuCompiler:
             UnpackingContraction: partial(UnpackingSchedule.trace, target=target),
             PackedProduct: partial(trace_packed_product, target=target),
             AttendInTiles: partial(trace_in_tiles, target=target),
+            ImagePoints: trace_image_points,
+            PointProducts: partial(trace_point_products, target=target),
             RoundBlocks: trace_rounding,
         }
 
-    def legalize(self, value: Value, precision: Precision) -> Value | None:
-        return legalize(value, self.target, precision)
+    def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
+        return legalize(value, self.target, in_patches=Optimization.WINOGRAD not in disabled)
 
     def workspace_bytes(self, group: Group) -> int:
         return 0

@@ -14,6 +14,7 @@ from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
+from ferrule.core.settings import Optimization
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
@@ -42,7 +43,7 @@ class CudaCompiler:
         self.starts_early = int(architecture.removeprefix("sm_")) >= EARLY_STARTS
         self.identity = f"{architecture}, NVRTC {nvrtc.compiler_version()}"
 
-    def legalize(self, value: Value, precision: Precision) -> Value | None:
+    def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
         return legalize(value, precision)
 
     def workspace_bytes(self, group: Group) -> int:
