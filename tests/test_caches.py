@@ -88,7 +88,12 @@ def attention_graph(heads, groups, size, width, capacity, dtype="float32", mask=
 
 @pytest.mark.parametrize(
     ("heads", "groups", "size", "width", "dtype", "mask"),
-    [(6, 2, 64, 64, "float32", None), (1, 1, 13, 5, "float16", "bool"), (3, 3, 20, 35, "bfloat16", "float32")],
+    [
+        (6, 2, 64, 64, "float32", None),
+        (1, 1, 13, 5, "float16", "bool"),
+        (2, 1, 1, 1, "float32", None),
+        (3, 3, 20, 35, "bfloat16", "float32"),
+    ],
 )
 def test_attention_over_a_growing_cache(heads, groups, size, width, dtype, mask, target):
     total, generator = 150, np.random.default_rng(0)

@@ -22,17 +22,17 @@ def sides(monkeypatch, empty_cache):
 
 
 @pytest.mark.parametrize(
-    ("shape", "padding", "side"),
-    [((Named("batch", 3), 64, Named("height", 15), 13), 1, 4), ((37, 128, 4, 4), 0, 2)],
+    ("shape", "padding", "expected"),
+    [((Named("batch", 3), 64, Named("height", 15), 13), 1, [4, 4]), ((Named("batch", 21), 128, 8, 8), 0, [2, 4])],
     ids=["ragged", "small"],
 )
-def test_values_and_gradients(shape, padding, side, target, sides):
+def test_values_and_gradients(shape, padding, expected, target, sides):
     if target == "gpu":
         pytest.skip("cuDNN chooses its own method")
     ours = Sequential(Convolution(shape[1], 3, padding=padding), Activation("tanh"))
     theirs = nn.Sequential(nn.Conv2d(shape[1], shape[1], 3, padding=padding), nn.Tanh())
     check(Case("winograd", ours, theirs, [normal(*shape)], tolerance=LOOSER), target)
-    assert sides[0] == side and len(sides) == 2
+    assert sorted(sides) == expected
 
 
 def test_the_error_and_the_switch(sides, monkeypatch):
@@ -41,7 +41,9 @@ def test_the_error_and_the_switch(sides, monkeypatch):
     exact = torch.conv2d(to_torch(x), to_torch(graph.parameters["c.weight"].numpy()), padding=1).numpy()
 
     def error():
-        return abs(np.asarray(fr.InferenceGraph(graph, device="cpu").execute({"x": x})["y"]) - exact).max() / exact.max()
+        return (
+            abs(np.asarray(fr.InferenceGraph(graph, device="cpu").execute({"x": x})["y"]) - exact).max() / exact.max()
+        )
 
     assert error() < 2e-5
     monkeypatch.setenv("FERRULE_DISABLE", "winograd")

@@ -76,6 +76,8 @@ def trace_one_by_one(frame: Frame) -> tuple[Dim, Dim]:
 
     with frame.guarded():
         query = [frame.operand(QUERIES, (*row, at), guards) * y.op.scale for at, guards in features(KEYS)]
+        if y.operands[KEYS].shape[3] == 1:  # No read depends on the lane, so all lanes have it, and one must count it.
+            query = [k.lane(DataType.INT32).equals(0).select(query[0], 0.0)]
         sums = [Variable(k.constant(0, FLOAT, vector=True)) for _ in features(VALUES)]
         softmax, seen = RunningSoftmax(frame), keys_seen(frame, row[3])
         with indexer.loop(dims.ceildiv(dims.ceildiv(seen, k.lanes) - part, parts)) as turn:

@@ -186,7 +186,9 @@ def trace_image_points(frame: Frame) -> tuple[Dim, Dim]:
 
             square = _transformed(TRANSFORMS[op.side].image, [[pixel(top + i, left + j) for j in reach] for i in reach])
             for point, x in enumerate(x for line in square for x in line):
-                indexer.store(frame.pointers[y], dims.ravel((stack, point, (run * op.stack + member) * RUN + at), y.shape), x)
+                indexer.store(
+                    frame.pointers[y], dims.ravel((stack, point, (run * op.stack + member) * RUN + at), y.shape), x
+                )
     return dims.product(grid), op.work(y)
 
 
