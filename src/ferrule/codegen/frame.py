@@ -107,7 +107,22 @@ class Frame:
         assert lookup.symbol.extent is not None
         (position,) = self.evaluate([lookup.position], spot)
         place = {**spot.place, lookup.symbol: self.indexer.bind_clamped(position, lookup.symbol.extent)}
+        if position.vector and self.grid.prefetches:
+            self._prefetch_next_row(lookup, spot)
         return self.evaluate([lookup.body], replace(spot, place=place))[0]
+
+    def _prefetch_next_row(self, lookup: Lookup, spot: Spot) -> None:
+        """Lanes that pick from a row at random hide from the hardware that the next comes soon. Walk along that."""
+        indexer, symbol = self.indexer, lookup.symbol
+        along = next((at for at in spot.place.values() if dims.coefficient(at, indexer.lane) == 1), None)
+        if along is None or symbol.extent is None:
+            return
+        ahead = Spot({**spot.place, symbol: symbol.extent + along})
+        for read in walk([lookup.body], stop=lambda part: isinstance(part, Lookup)):
+            if isinstance(read, Read) and dims.coefficient(read.offset, symbol) == 1:
+                offset = dims.substitute(ahead.locate(read.offset), {indexer.lane: 0})
+                if not indexer.varies(offset):
+                    indexer.address(self.pointers[read.tensor], offset).prefetch()
 
     def _value(self, element: Element, parts: list[lang.Value], spot: Spot) -> lang.Value:
         match element:

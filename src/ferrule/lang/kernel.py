@@ -270,6 +270,10 @@ class Kernel:
         """What any lane has written so far comes before what any lane writes from now on."""
         self.effect("fence", (), DataType.BOOL, False)
 
+    def lane_has(self, bit: int) -> Value:
+        """The lanes whose number has `bit`. It is a constant, so choosing by it is one shuffle on a CPU."""
+        return self.pure("lane_has", (), DataType.BOOL, True, bit)
+
     def constant(self, number: Number, dtype: DataType, *, vector: bool = False) -> Value:
         with np.errstate(over="ignore"):
             number = np.array(number).astype(dtype.numpy).item()

@@ -71,7 +71,7 @@ def spread_totals(vectors: list[Value]) -> list[Value]:
     """
     k, distance = vectors[0].kernel, 1
     while distance < k.lanes:
-        odd = (k.lane(DataType.INT32) & distance).differs(0)
+        odd = k.lane_has(distance)
         pairs = zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
         vectors = [odd.select(b, a) + odd.select(a, b).exchange(distance) for a, b in pairs]
         distance *= 2
@@ -83,7 +83,7 @@ def transposed(vectors: list[Value]) -> list[Value]:
     k = vectors[0].kernel
     distance = 1
     while distance < k.lanes:
-        odd = (k.lane(DataType.INT32) & distance).differs(0)
+        odd = k.lane_has(distance)
         partners = [vectors[number ^ distance].exchange(distance) for number in range(k.lanes)]
         pairs = enumerate(zip(vectors, partners, strict=True))
         vectors = [odd.select(own, other) if n & distance else odd.select(other, own) for n, (own, other) in pairs]

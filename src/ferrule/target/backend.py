@@ -59,6 +59,8 @@ class Grid:
     """Whether 32-bit index arithmetic is faster than 64-bit."""
     spare_bytes: int
     """An arena up to this size reuses nothing, so that independent launches can overlap."""
+    prefetches: bool = False
+    """Whether it pays to ask ahead for memory that will be read out of order."""
     native_halves: tuple[DataType, ...] = ()
     """The 16-bit floats that it has instructions to convert to and from."""
 

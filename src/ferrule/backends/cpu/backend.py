@@ -39,6 +39,7 @@ class CpuCompiler:
             turns_tiles=True,
             narrow_indices=False,
             spare_bytes=0,
+            prefetches=True,
             native_halves=(DataType.FLOAT16,) * ("f16c" in target.features or target.architecture == "aarch64"),
         )
         self.schedules: Schedules = {

@@ -17,6 +17,7 @@ TASKS = 32  # Tasks that a large product is divided into, at least.
 TASK_RESULTS = 16384  # Results that let a task use each operand that it fetches many times.
 TASK_WORK = 2**16  # Multiply-adds that make a task worth starting.
 FEW_ROWS = 256  # Up to this many, a ragged last tile is a noticeable share of the work.
+WIDE_PANELS = 16  # From this many, a tall product is cut into squarer blocks, which fetch less for their work.
 MOST_ROWS = 8  # Each row of a tile takes a general register for its pointer.
 
 
@@ -89,6 +90,8 @@ def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: in
     all_tiles, all_panels = math.ceil(rows / height), math.ceil(dims.bound(columns) / width)
     # A task's block of `a` takes a quarter of the second-level cache, and its sums an eighth.
     tiles = min(all_tiles, max(1, target.cache_bytes // (16 * target.depth_block * height)))
+    if all_tiles > 4 * tiles and all_panels >= WIDE_PANELS:
+        tiles = math.ceil(tiles / 2)
     panels = min(all_panels, max(1, target.cache_bytes // (32 * tiles * height * width)))
     while batch * math.ceil(all_tiles / tiles) * math.ceil(all_panels / panels) < TASKS:
         if tiles * height * panels * width * depth < 2 * TASK_WORK or (panels == 1 and tiles < 8):

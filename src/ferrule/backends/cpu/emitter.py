@@ -223,6 +223,8 @@ class _Printer:
                 return "%task"
             case "lane":
                 return self.sequence(value.dtype, range(self.lanes))
+            case "lane_has":
+                return self.sequence(value.dtype, (min(lane & value.detail, 1) for lane in range(self.lanes)))
             case "declare" | "assign":
                 self.variables[value.detail] = self.name(operands[0])
                 return ""

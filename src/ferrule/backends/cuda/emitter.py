@@ -187,6 +187,8 @@ class _Printer:
                 return f"size{value.detail}"
             case "task" | "lane":
                 return value.op
+            case "lane_has":
+                return f"lane & {value.detail}"
             case "read":
                 return self.names[value.detail]
             case "load" | "load_strided" | "gather":
