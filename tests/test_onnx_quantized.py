@@ -71,6 +71,14 @@ def test_convolutions_of_integers_are_exact_beyond_what_float32_holds(groups, de
     compare(model(text, w=codes(4, 200 // groups, 3, 3) | 224, p=np.uint8(3)), device, x=codes(1, 200, 4, 5) | 224)
 
 
+def test_the_weights_of_integer_convolutions_stay_bytes():
+    text = "(uint8[1, 64, 16, 16] x) => (y) { y = ConvInteger<pads=[1, 1, 1, 1]>(x, w) }"
+    graph = compare(model(text, w=codes(64, 64, 3, 3, dtype="int8") // 2), "cpu", x=codes(1, 64, 16, 16))
+    inference = fr.InferenceGraph(graph, device="cpu")
+    inference.compile()
+    assert inference.device_memory_size - inference._site.arena.shape[0] < 64 * 64 * 9
+
+
 def test_the_weights_of_an_integer_product_stay_bytes(device):
     graph = fr.onnx.load(model("(uint8[1, 512] a) => (y) { y = MatMulInteger(a, b) }", b=codes(512, 512)))
     inference = fr.InferenceGraph(graph, device=device)

@@ -10,10 +10,10 @@ from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType, HostArray, working_type
 from ferrule.ir.composite import Composite
 from ferrule.ir.elements import Apply, Element
-from ferrule.ir.elementwise import Cast, cast
-from ferrule.ir.layout import Keep, Place
+from ferrule.ir.elementwise import Cast, Elementwise, cast
+from ferrule.ir.layout import Keep, Place, Transient
 from ferrule.ir.value import TensorType, Value, rebuild
-from ferrule.ir.views import Broadcast, View
+from ferrule.ir.views import Broadcast, Identity, Slice, View
 from ferrule.lang import kernel as lang
 from ferrule.lang.math import is_nan
 
@@ -72,6 +72,13 @@ def source_of(x: Value, *, whole: bool = False) -> Value:
             break
         (x,) = x.operands
     return x
+
+
+def codes_behind(x: Value) -> Value | None:
+    """The tensor of 8-bit integers from which the floats `x` are computed element by element, if there is one."""
+    while x.operands and isinstance(x.op, Elementwise | Cast | Identity | Slice | Transient):
+        x = x.operands[0]
+    return x if x.dtype.is_integer and x.dtype.itemsize == 1 else None
 
 
 def converted(x: Value, conversion: Callable[[Value], Value]) -> Value:

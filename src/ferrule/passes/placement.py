@@ -9,6 +9,7 @@ from ferrule.ir.function import Function
 from ferrule.ir.groups import index_symbols
 from ferrule.ir.layout import Layout, Place, Result
 from ferrule.ir.leaves import Constant, Input, State
+from ferrule.ir.products import codes_behind
 from ferrule.ir.value import Value
 from ferrule.ir.views import Identity, Reshape, View
 from ferrule.passes.pausing import late_values
@@ -100,6 +101,7 @@ def _request(value: Value, layout: Layout, placement: Placement) -> Value:
 def _converted_state(value: Value) -> Value | None:
     """The state of which `value` is a converted copy, axis for axis. A weight is best laid out as its rounded copy
     is, because that is how its gradient comes out."""
+    value = codes_behind(value) or value
     while isinstance(value.op, Inline) and value.op.cost and [x.ndim for x in value.operands] == [value.ndim]:
         (value,) = value.operands
     return value if isinstance(value.op, State) else None

@@ -5,15 +5,19 @@ from dataclasses import replace
 
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
+from ferrule.ir.convolution import Convolution
 from ferrule.ir.elementwise import Cast, cast
 from ferrule.ir.embedding import Embed
 from ferrule.ir.function import Function
 from ferrule.ir.indexing import Gather
 from ferrule.ir.joining import section
+from ferrule.ir.layout import Transient
+from ferrule.ir.leaves import State
 from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.products import codes_behind
 from ferrule.ir.quantized import Dequantize
 from ferrule.ir.quantized_product import QuantizedMatMul
-from ferrule.ir.value import Value
+from ferrule.ir.value import Value, rebuild
 from ferrule.ir.views import Broadcast, Identity, Reshape, Slice, Transpose, reshape
 from ferrule.passes.rewrite import rewrite
 
@@ -23,7 +27,22 @@ def keep_packed(function: Function) -> Function:
     rounds = function.precision is Precision.INT8
     if any(isinstance(value.op, Dequantize) for value in function.values):
         function = rewrite(function, [lambda value: multiply_packed(value, rounds), look_up_packed, slice_packed])
+    if any(map(_stored_codes, function.values)):
+        function = convolve_packed(function)
     return replace(function, precision=Precision.FLOAT32) if rounds else function
+
+
+def _stored_codes(value: Value) -> Value | None:
+    """The state of 8-bit codes that the weights of a convolution come from."""
+    codes = codes_behind(value.operands[1]) if isinstance(value.op, Convolution) else None
+    return codes if codes and isinstance(codes.op, State) else None
+
+
+def convolve_packed(function: Function) -> Function:
+    """Dequantize a convolution's weights each time that it runs, instead of keeping the floats of all of them."""
+    marks = {codes: Transient(0)(codes) for value in function.values if (codes := _stored_codes(value))}
+    results = [*function.status, *function.outputs, *function.updates.values()]
+    return function.with_results(dict(zip(results, rebuild(results, marks), strict=True)).__getitem__)
 
 
 def _packed(x: Value) -> tuple[Value, bool] | None:

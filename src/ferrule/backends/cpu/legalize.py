@@ -21,7 +21,7 @@ from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, Weigh
 from ferrule.ir.groups import index_symbols
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, matmul, swap
-from ferrule.ir.products import Product, widened
+from ferrule.ir.products import Product, codes_behind, widened
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value, rebuild
 from ferrule.ir.views import (
@@ -61,6 +61,7 @@ def legalize(value: Value, target: Target, *, in_patches: bool) -> Value | None:
     if isinstance(op, Convolving) and op.is_depthwise(value):
         return None
     first, second = map(widened, value.operands)
+    in_patches &= codes_behind(second) is None  # Sums of integers must stay exact.
     if isinstance(op, ImageGradient) and op.groups == 1 and 2 * dims.bound(value.shape[1]) <= target.lanes:
         return _narrow_image_gradient(first, second, op.slides)
     if target.multiplies_pairs and value.operands[0].dtype is DataType.BFLOAT16:
