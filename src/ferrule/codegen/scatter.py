@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from operator import or_
 
 from ferrule.codegen.frame import Frame
+from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -23,27 +24,17 @@ INDICES, UPDATES, BACKGROUND = range(3)
 SCAN_COST = 2  # Of looking at an index that belongs to another task, in elements written.
 
 
-def trace_scatter(frame: Frame) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's `ScatterRows`. Returns its number of tasks, and its work."""
-    schedule = _Schedule(frame)
-    with frame.guarded(), frame.indexer.when(schedule.rows - 1):
-        schedule.trace()
-    return dims.product(schedule.grid), schedule.op.work(schedule.result)
-
-
 def _power_of_two(most: int) -> int:
     return 1 << (max(most, 1).bit_length() - 1)
 
 
-class _Schedule:
+class ScatterSchedule(WrittenSchedule[ScatterRows]):
     """A task takes `depth` planes and `width` columns of one part. Runs of `run` rows are dealt out in turn to
     `owners` tasks, which spreads the frequent rows at the start of a vocabulary."""
 
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.k, self.indexer = frame, frame.kernel, frame.indexer
-        result = frame.group.scheduled
-        assert result is not None and isinstance(result.op, ScatterRows)
-        self.result, self.op = result, result.op
+        super().__init__(frame)
+        result = self.result
         parts, self.planes, self.rows, self.columns = result.shape
         self.count = result.operands[INDICES].shape[1]
 
@@ -62,9 +53,9 @@ class _Schedule:
         self.grid = (*others, self.owners)
         self.part, self.planes_block, self.columns_block, self.owner = self.indexer.task(self.grid)
 
-    def trace(self) -> None:
+    def task(self) -> None:
         first = self.planes_block * self.depth
-        with self.indexer.loop(dims.minimum(self.depth, self.planes - first)) as step:
+        with self.indexer.when(self.rows - 1), self.indexer.loop(dims.minimum(self.depth, self.planes - first)) as step:
             self._fill(first + step)
             self._walk(first + step)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from ferrule.codegen.attention import trace_one_by_one
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.loops import trace_loops
-from ferrule.codegen.scatter import trace_scatter
+from ferrule.codegen.scatter import ScatterSchedule
 from ferrule.codegen.slices import trace_write_slice
 from ferrule.codegen.user import trace_user_kernel
 from ferrule.core.dims import Dim
@@ -21,7 +21,7 @@ Schedules = Mapping[type[Primitive], Callable[[Frame], tuple[Dim, Dim]]]
 SHARED: Schedules = {
     AttendOneByOne: trace_one_by_one,
     WriteSlice: trace_write_slice,
-    ScatterRows: trace_scatter,
+    ScatterRows: ScatterSchedule.trace,
     UserKernel: trace_user_kernel,
 }
 

@@ -78,12 +78,8 @@ class Place(Identity):
     tile: int | None = None
 
 
-@dataclass(frozen=True)
-class Keep(Inline):
-    """The operand, computed once instead of in each formula that uses it, in whichever layout suits it.
-
-    Its gradient is kept too.
-    """
+class _Marked(Inline):
+    """The operand, under a mark that no rule takes for an idle view."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -93,6 +89,14 @@ class Keep(Inline):
 
     def reference(self, x: HostArray) -> HostArray:
         return x
+
+
+@dataclass(frozen=True)
+class Keep(_Marked):
+    """The operand, computed once instead of in each formula that uses it, in whichever layout suits it.
+
+    Its gradient is kept too.
+    """
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
         return (self(dy),)
@@ -102,33 +106,15 @@ class Keep(Inline):
 class Recompute(Inline):
     """The operand, computed again in each formula that uses it, because it is too large to hold."""
 
-    def infer(self, x: TensorType) -> TensorType:
-        return x
-
-    def element(self, y: Value, index: Shape, read: Reader) -> Element:
-        return read(y.operands[0], index)
-
-    def reference(self, x: HostArray) -> HostArray:
-        return x
-
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
         return (dy,)
 
 
 @dataclass(frozen=True)
-class Transient(Inline):
+class Transient(_Marked):
     """The operand. What follows from it is computed in each run rather than prepared, and once for each `use`."""
 
     use: int
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x
-
-    def element(self, y: Value, index: Shape, read: Reader) -> Element:
-        return read(y.operands[0], index)
-
-    def reference(self, x: HostArray) -> HostArray:
-        return x
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.attention import KEYS, POSITION, QUERIES, VALUES, RunningSoftmax, keys_seen, masked, reciprocal
 from ferrule.codegen.frame import Frame
+from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -40,20 +41,10 @@ def cached_attention(value: ir.Value) -> ir.Value | None:
     return AttendInTiles(value.op.scale)(*operands)
 
 
-def trace_in_tiles(frame: Frame, target: Target) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-    schedule = _Schedule(frame, target)
-    with frame.guarded():
-        schedule.trace()
-    return dims.product(schedule.grid), schedule.op.work(schedule.result)
-
-
-class _Schedule:
+class TileSchedule(WrittenSchedule[AttendInTiles]):
     def __init__(self, frame: Frame, target: Target) -> None:
-        self.frame, self.k, self.indexer = frame, frame.kernel, frame.indexer
-        y = frame.group.scheduled
-        assert y is not None and isinstance(y.op, AttendInTiles)
-        self.result, self.op, self.height, self.unroll = y, y.op, target.tile_rows, target.unroll
+        super().__init__(frame)
+        y, self.height, self.unroll = self.result, target.tile_rows, target.unroll
         self.size, self.width = (dims.bound(y.operands[operand].shape[3]) for operand in (KEYS, VALUES))
         self.span, self.block = target.tile_vectors * self.k.lanes, TILES_IN_BLOCK * self.height
         self.heads, self.rows = y.shape[2], y.shape[2] * y.shape[3]
@@ -77,7 +68,7 @@ class _Schedule:
         for at, vector in zip(self.lanes, vectors, strict=True):
             self.indexer.store(scratch, line * self.span + at, vector)
 
-    def trace(self) -> None:
+    def task(self) -> None:
         k, indexer, frame = self.k, self.indexer, self.frame
         with indexer.loop(self.span) as at, indexer.loop(self.size) as feature:
             x = frame.operand(QUERIES, (*self.group, *self._row(at), feature))

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ferrule.backends.cpu import host, jit, memory
-from ferrule.backends.cpu.attention import AttendInTiles, trace_in_tiles
+from ferrule.backends.cpu.attention import AttendInTiles, TileSchedule
 from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.emitter import emit
 from ferrule.backends.cpu.gemm import ContractionSchedule
 from ferrule.backends.cpu.launcher import LoadedProgram
 from ferrule.backends.cpu.legalize import legalize
-from ferrule.backends.cpu.quantized import PackedProduct, trace_packed_product
+from ferrule.backends.cpu.quantized import PackedProduct, PackedSchedule
 from ferrule.backends.cpu.rounding import RoundBlocks, trace_rounding
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.unpacking import UnpackingContraction, UnpackingSchedule
-from ferrule.backends.cpu.winograd import ImagePoints, PointProducts, trace_image_points, trace_point_products
+from ferrule.backends.cpu.winograd import ImagePoints, PointProducts, ProductSchedule, trace_image_points
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core.dtypes import DataType, HostArray
@@ -45,10 +45,10 @@ class CpuCompiler:
         self.schedules: Schedules = {
             Contraction: partial(ContractionSchedule.trace, target=target),
             UnpackingContraction: partial(UnpackingSchedule.trace, target=target),
-            PackedProduct: partial(trace_packed_product, target=target),
-            AttendInTiles: partial(trace_in_tiles, target=target),
+            PackedProduct: partial(PackedSchedule.trace, target=target),
+            AttendInTiles: partial(TileSchedule.trace, target=target),
             ImagePoints: trace_image_points,
-            PointProducts: partial(trace_point_products, target=target),
+            PointProducts: partial(ProductSchedule.trace, target=target),
             RoundBlocks: trace_rounding,
         }
 

@@ -16,6 +16,7 @@ from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.axes import Axis, merge_axes, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.nest import LINE, UNROLLED_COST
+from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
@@ -28,22 +29,12 @@ from ferrule.lang.math import fma
 LEAST_PREFETCHED = 2048  # Fewer elements than this are likely to be in cache.
 
 
-class ContractionSchedule:
+class ContractionSchedule(WrittenSchedule[Contraction]):
     """A subclass may get `b` in another way, through the methods whose names are public."""
 
-    @classmethod
-    def trace(cls, frame: Frame, target: Target) -> tuple[Dim, Dim]:
-        """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-        schedule = cls(frame, target)
-        with frame.guarded():
-            schedule._trace()
-        return schedule.tasks, schedule.op.work(schedule.result) + schedule.result.size * frame.group.cost
-
     def __init__(self, frame: Frame, target: Target) -> None:
-        self.frame, self.k, self.indexer = frame, frame.kernel, frame.indexer
-        result = frame.group.scheduled
-        assert result is not None and isinstance(result.op, Contraction)
-        self.result, self.op, self.unroll = result, result.op, target.unroll
+        super().__init__(frame)
+        result, self.unroll = self.result, target.unroll
         self.a, self.b = frame.group.operands[:2]
         self.multiply_add = dot_pairs if self.a.dtype is PAIR else fma
         a_shape, first_row = result.operands[0].shape, self.op.batch_axes
@@ -66,8 +57,8 @@ class ContractionSchedule:
             self.columns
         ) > dims.bound(self.rows)
         turn = -1 if by_columns else 1
-        coordinates = self.indexer.task((*outer, *blocks[::turn]))
-        self.tasks = dims.product((*outer, *blocks))
+        self.grid = (*outer, *blocks[::turn])
+        coordinates = self.indexer.task(self.grid)
         self.part, *self.batch = coordinates[:-2]
         row_block, column_block = coordinates[-2:][::turn]
         self.first_row, self.first_panel = row_block * self.block_rows, column_block * self.tiling.panels
@@ -107,7 +98,10 @@ class ContractionSchedule:
             room //= length
         return [], axes
 
-    def _trace(self) -> None:
+    def work(self) -> Dim:
+        return super().work() + self.result.size * self.frame.group.cost
+
+    def task(self) -> None:
         tiling, indexer = self.tiling, self.indexer
         self.row_offsets = self.k.scratch(DataType.INT64, self.block_rows)
         self.sums = self.k.scratch(

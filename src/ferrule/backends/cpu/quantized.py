@@ -16,6 +16,7 @@ from ferrule.backends.cpu.rounding import RoundBlocks
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.quantized import Decoder
+from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -84,34 +85,24 @@ def packed_product(target: Target, op: QuantizedMatMul, a: Value, parts: Sequenc
     )
 
 
-def trace_packed_product(frame: Frame, target: Target) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-    schedule = _Schedule(frame, target)
-    with frame.guarded():
-        schedule.trace()
-    return dims.product(schedule.grid), schedule.op.work(schedule.result)
-
-
-class _Schedule:
+class PackedSchedule(WrittenSchedule[PackedProduct]):
     """A task takes `panels` panels and `tiles` tiles of rows. A tile is as wide as its sums leave registers for."""
 
     def __init__(self, frame: Frame, target: Target) -> None:
-        self.frame, self.k, self.indexer, self.target = frame, frame.kernel, frame.indexer, target
-        result = frame.group.scheduled
-        assert result is not None and isinstance(result.op, PackedProduct)
-        self.result, self.op, self.packing = result, result.op, result.op.packing
+        super().__init__(frame)
+        self.target, self.packing = target, self.op.packing
         self.decoder, self.width = Decoder(frame, self.packing), panel_rows(target)
         self.vectors = PANEL_VECTORS if self.op.height == 1 else target.tile_vectors
 
         self.all_tiles = dims.ceildiv(self.op.rows, self.op.height)
-        self.all_panels = dims.ceildiv(result.shape[1], self.width)
+        self.all_panels = dims.ceildiv(self.result.shape[1], self.width)
         self.tiles = max(ACTIVATION_BYTES // (self.op.height * self.packing.length), 1)
         row_blocks = dims.ceildiv(self.all_tiles, self.tiles)
         least = math.ceil(TASK_BYTES / (4 * self.packing.words * self.width))
         self.panels = max(dims.bound(self.all_panels * row_blocks) // TASKS, least)
         self.grid = row_blocks, dims.ceildiv(self.all_panels, self.panels)
 
-    def trace(self) -> None:
+    def task(self) -> None:
         indexer, span = self.indexer, self.vectors * self.k.lanes
         row_block, column_block = indexer.task(self.grid)
         first_tile, first_panel = row_block * self.tiles, column_block * self.panels

@@ -15,6 +15,7 @@ from ferrule.backends.cpu.contraction import TASKS, contract
 from ferrule.backends.cpu.gemm import finish_row
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import Frame
+from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
@@ -192,22 +193,13 @@ def trace_image_points(frame: Frame) -> tuple[Dim, Dim]:
     return dims.product(grid), op.work(y)
 
 
-def trace_point_products(frame: Frame, target: Target) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-    schedule = _Products(frame, target)
-    with frame.guarded():
-        schedule.trace()
-    return dims.product(schedule.grid), schedule.op.work(schedule.result)
-
-
-class _Products:
+class ProductSchedule(WrittenSchedule[PointProducts]):
     """A task takes a panel of filters and `stacks` stacks, whose sums at all points stay in its scratch."""
 
     def __init__(self, frame: Frame, target: Target) -> None:
-        self.frame, self.k, self.indexer, self.unroll = frame, frame.kernel, frame.indexer, target.unroll
-        y = frame.group.scheduled
-        assert y is not None and isinstance(y.op, PointProducts)
-        self.result, self.op, (panels, _, channels, width) = y, y.op, map(dims.bound, y.operands[1].shape)
+        super().__init__(frame)
+        y, self.unroll = self.result, target.unroll
+        panels, _, channels, width = map(dims.bound, y.operands[1].shape)
         self.width, self.runs = width, channels // RUN
         all_stacks = dims.bound(self.op.stacks)
         self.stacks = math.ceil(all_stacks / math.ceil(all_stacks / MOST_STACKS))
@@ -221,7 +213,7 @@ class _Products:
         self.sums = self.k.scratch(FLOAT, math.prod(self.shape))
         self.lanes = [at + self.indexer.lane.dim for at in range(0, width, self.k.lanes)]
 
-    def trace(self) -> None:
+    def task(self) -> None:
         op, indexer = self.op, self.indexer
         count = dims.minimum(self.stacks, op.stacks - self.first)
         with indexer.loop(op.points) as point, indexer.loop(count, certain=True) as stack:

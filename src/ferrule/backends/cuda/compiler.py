@@ -8,7 +8,7 @@ from ferrule.backends.cuda.emitter import EARLY_STARTS, LANES, emit
 from ferrule.backends.cuda.legalize import legalize
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
 from ferrule.backends.cuda.outers import Outers, trace_outers
-from ferrule.backends.cuda.quantized import PackedDots, trace_packed_dots
+from ferrule.backends.cuda.quantized import PackedDots, PackedDotsSchedule
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
@@ -20,7 +20,7 @@ from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
 from ferrule.target.program import Buffer, Launch
 
-SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers, PackedDots: trace_packed_dots}
+SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers, PackedDots: PackedDotsSchedule.trace}
 
 
 class CudaCompiler:

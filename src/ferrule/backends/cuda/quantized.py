@@ -11,6 +11,7 @@ from operator import add
 
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.quantized import Decoder
+from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -90,23 +91,13 @@ def _in_memory(x: Value) -> Value:
     return Place()(x)
 
 
-def trace_packed_dots(frame: Frame) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
-    schedule = _Schedule(frame)
-    frame.kernel.await_sources()
-    with frame.guarded():
-        schedule.trace()
-    return dims.product(schedule.grid), schedule.op.work(schedule.result)
-
-
-class _Schedule:
+class PackedDotsSchedule(WrittenSchedule[PackedDots]):
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.indexer = frame, frame.indexer
-        result = frame.group.scheduled
-        assert result is not None and isinstance(result.op, PackedDots)
-        self.result, self.op, self.decoder = result, result.op, Decoder(frame, result.op.packing)
+        super().__init__(frame)
+        self.k.await_sources()
+        self.decoder = Decoder(frame, self.op.packing)
         self.terms = self.op.run * self.op.packing.per_word
-        rows, columns = result.shape
+        rows, columns = self.result.shape
         height, width = min(dims.bound(rows), TILE_ROWS), WIDEST
         while width > 1 and dims.bound(dims.ceildiv(rows, height) * columns) < WARPS_WANTED * width:
             width //= 2
@@ -117,7 +108,7 @@ class _Schedule:
         self.rows = [dims.minimum(self.top + row, rows - 1) for row in range(height)]
         self.columns = [dims.minimum(self.left + column, columns - 1) for column in range(width)]
 
-    def trace(self) -> None:
+    def task(self) -> None:
         frame, y, lane, width = self.frame, self.result, self.indexer.lane.dim, len(self.columns)
         count = len(self.rows) * width
         sums = [lang.Variable(frame.kernel.constant(0, y.dtype, vector=True)) for _ in range(count)]
