@@ -316,7 +316,7 @@ def test_refusals(path):
 
 
 NEVER_LOWERED = {
-    *("Inline", "Scheduled", "Bundle", "OneOfSeveral", "View", "Elementwise", "Where"),  # Bases.
+    *("Inline", "Scheduled", "Bundle", "OneOfSeveral", "View", "Elementwise", "Where", "_Marked"),  # Bases.
     *("State", "_Placeholder"),  # Replaced before any rule.
     *("Covering", "ScatterRows", "CachedAttention", "AttendOneByOne", "WriteSlice"),  # Made only for a back end.
     *("Strided", "Argument", "Bitcast"),  # Made only for arrays.
