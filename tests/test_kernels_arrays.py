@@ -182,6 +182,34 @@ def test_temporaries_count_their_reads_and_reuse_memory(device):
     assert (square.numpy().tolist(), kept.numpy().tolist()) == ([[1, 3], [3, 13]], [0, 1, 2, 3])
 
 
+def test_a_used_up_temporary_has_no_other_way_in():
+    cmd, identity, descriptor = k.CommandBuffer("cpu"), k.Identity(device="cpu"), ArrayDescriptor("float32", (4,))
+    identity(Array("cpu", descriptor))  # The next call with such an array skips the checks.
+    temporary = k.TemporaryArray(cmd, descriptor)
+    alias = Array("cpu", descriptor, temporary)
+    temporary.read_count = 0
+    for use in (lambda: identity(alias), lambda: temporary.T, lambda: temporary.view(descriptor)):
+        with pytest.raises(fr.ArgumentError, match="used up"):
+            use()
+
+
+def test_memory_that_cannot_be_shared_is_never_taken_for_a_view():
+    identity, values = k.Identity(device="cpu"), np.complex64([1j, 2])
+    identity(values, destination=values * 0)
+    halfway = np.zeros(3, np.complex64).view(np.float32)[1:5].view(np.complex64)  # NumPy calls this aligned.
+    with pytest.raises(fr.DataTypeError, match="cannot be shared"):
+        identity(values, destination=halfway)
+    assert identity.reshape(None, np.ones((2, 2), ">f4"), (4,)) is None
+
+
+@pytest.mark.parametrize("dtype, sign", [("int64", 1), ("int64", -1), ("uint64", 1)])
+def test_long_integers_are_rounded_once(dtype, sign, device):
+    tie = 2**60 + 2**52
+    integers = np.array([sign * n for n in (tie - 1, tie, tie + 1, 259)], dtype)
+    rounded = Array.from_numpy(integers, "bfloat16", device=device).numpy().astype(float)
+    assert rounded.tolist() == [sign * n for n in (2**60, 2**60, 2**60 + 2**53, 260)]
+
+
 def test_overlap_is_judged_element_by_element(device):
     generator, identity, refused = np.random.default_rng(0), k.Identity(device=device), 0
     for dtype in ["int4", "float32"] * 40:

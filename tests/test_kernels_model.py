@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -288,6 +289,36 @@ def tensor():
     return fr.Graph().input("x", (2, 2))
 
 
+def test_a_kernel_that_has_run_can_be_pickled():
+    product = k.MatrixMultiplication(alpha=2, label="twice", device="cpu")
+    product(A, A)
+    twin = pickle.loads(pickle.dumps(product))
+    assert repr(twin) == repr(product)
+    assert_same(twin(A, A), 2 * A @ A)
+
+
+def test_a_copy_of_a_gradient_kernel_keeps_its_allocator():
+    asked = []
+
+    def allocator(cmd, descriptor, kernel):
+        asked.append(kernel)
+        return k.ordinary_allocator(cmd, descriptor, kernel)
+
+    state, first = k.Identity().result_state(A), k.IdentityGradient(destination_allocator=allocator)
+    first(A, source_gradient=A, state=state)
+    second = first.copy()
+    first.destination_allocator = k.temporary_allocator
+    assert_same(second(A, source_gradient=A, state=state), A)
+    assert asked == [first, second]
+
+
+def test_an_allocated_image_is_zero_outside_its_clip_rectangle(device):
+    dirty = k.Array.from_numpy(np.full((1, 1, 3, 1), 7, "f4"), device=device)
+    clip = k.Region(k.Origin(1), k.Size(1, 1))
+    resample = k.Resample(mode="nearest", clip_rect=clip, device=device, destination_allocator=lambda *_: dirty)
+    assert resample(np.ones((1, 1, 3, 1), "f4")).numpy().ravel().tolist() == [0, 1, 0]
+
+
 @pytest.mark.parametrize(
     "use, message",
     [
@@ -317,6 +348,15 @@ def tensor():
         (lambda: k.Identity()(tensor(), destination=A), "takes no destination"),
         (lambda: k.Identity(options="disable_internal_tiling")(tensor()), "cannot hold in a graph"),
         (lambda: k.Identity(strides=2), "'strides' cannot be set here"),
+        (lambda: k.Identity()(A, return_state="no"), "return_state must be"),
+        (lambda: k.Identity(destination_allocator=lambda *_: None)(A), "returned a NoneType"),
+        (lambda: k.Identity(destination_allocator=lambda *_: A.astype("i1"))(A), "returned int8"),
+        (lambda: k.StridedSlice(destination_allocator=lambda *_: np.ones((3, 3), "f4"))(A), r"of shape \(3, 3\)"),
+        (lambda: k.Array.share(A).view(k.ArrayDescriptor("int8", (4,)), cmd=0), "expected a CommandBuffer"),
+        (lambda: k.StridedSlice(edge_value=A), "edge_value must be a number"),
+        (lambda: k.StridedSlice(edge_value=10**400), "more than 64 bits"),
+        (lambda: k.VectorLUTDequantize(0, vector_axis=1), "only one of the two"),
+        (lambda: k.Gather(source_count=3), "source_count is always 2"),
         (lambda: k.Gather()(A, [[0]]), "one axis"),
         (lambda: k.Gather()(A, [0.0]), "must be integers"),
         (lambda: k.Gather(axis=2)(A, [0]), "axis 2 does not exist"),

@@ -18,7 +18,7 @@ from ferrule.ir.leaves import Input, Iota, State
 from ferrule.ir.resampling import repeat
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import Strided, inverse, transpose
-from ferrule.kernels.arrangement import WORD, Arrangement
+from ferrule.kernels.arrangement import WORD_BYTES, Arrangement
 from ferrule.kernels.operand import Operand, lowest_bits
 
 
@@ -109,7 +109,7 @@ class Access:
                 return Access(array.dtype, shape, order, stored=array.stored)
         adjacent = [axis for axis in axes if array.strides[axis] == 1 and shape[axis] != 1]
         unit = max(reversed(adjacent), key=lambda axis: array.shape[axis] > 1, default=None)
-        per_word = 8 * WORD // array.dtype.bits
+        per_word = 8 * WORD_BYTES // array.dtype.bits
         steps = [array.shape[axis] if axis == unit else array.strides[axis] for axis in axes if shape[axis] != 1]
         words = array.dtype.bits < 8 and unit is not None and not any(n % per_word for n in (array.offset, *steps))
         strides = tuple(

@@ -12,11 +12,11 @@ import numpy as np
 from ferrule.core.arguments import integer
 from ferrule.core.dims import OPEN
 from ferrule.core.dtypes import DataType, HostArray
-from ferrule.core.errors import ShapeError
+from ferrule.core.errors import OutOfRangeError, ShapeError
 from ferrule.runtime.dlpack import host_view
 
 MOST_AXES = 16
-WORD = 8
+WORD_BYTES = 8
 """The address of a sub-byte array is a multiple of this many bytes, and its `offset` holds the rest."""
 MOST_LISTED = 2**24  # Elements whose places are compared one by one, where no rule tells whether two are the same.
 MOST_WORK = 10**6  # Of NumPy's search for an element that two arrays share.
@@ -128,3 +128,11 @@ def checked_shape(shape: object, *, least: int = 0) -> tuple[int, ...]:
     if len(lengths) > MOST_AXES or math.prod(max(length, 1) for length in lengths) > OPEN:
         raise ShapeError(f"an array has at most {MOST_AXES} axes and {OPEN:,} elements, but the shape is {lengths}.")
     return lengths
+
+
+def checked_strides(strides: object, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not isinstance(strides, tuple | list) or len(strides) != len(shape):
+        raise ShapeError(f"expected a stride for each axis of {shape}, but got {strides!r}.")
+    if any(abs(integer("a stride", stride)) > OPEN for stride in strides):
+        raise OutOfRangeError(f"strides {strides} are longer than any buffer.")
+    return tuple(map(int, strides))

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ferrule.backends.cpu.memory import address_of
-from ferrule.core.arguments import axes_of, axis_of, integer
-from ferrule.core.dims import OPEN
+from ferrule.core.arguments import axis_of, integer, text
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, OutOfRangeError, ShapeError
 from ferrule.kernels import host
-from ferrule.kernels.arrangement import WORD, Arrangement, checked_shape, dense, row_major
+from ferrule.kernels.arrangement import WORD_BYTES, Arrangement, checked_shape, checked_strides, dense
 from ferrule.kernels.choices import Aliasing
 from ferrule.kernels.commands import CommandBuffer, checked_buffer, wait_for_committed
 from ferrule.kernels.descriptor import ArrayDescriptor, checked_descriptor
+from ferrule.kernels.foreign import CPU, locate
 from ferrule.runtime import array as results
 from ferrule.runtime import dlpack
 from ferrule.runtime.device import Device, as_device, backend_of
@@ -27,8 +25,6 @@ from ferrule.target.backend import Data, DeviceArray
 
 if TYPE_CHECKING:
     from ferrule.kernels.temporary import Lease
-
-CPU = Device("cpu")
 
 
 class Array(results.Array):
@@ -60,16 +56,17 @@ class Array(results.Array):
         label: str | None = None,
     ) -> None:
         device, storage = as_device(device), checked_descriptor(descriptor)._storage()
-        whole = zeros(device, storage.span[1]) if buffer is None else buffer_of(buffer)
+        room = dense(DataType.UINT8, (storage.span[1],))
+        whole = allocate(room, device, cleared=True) if buffer is None else buffer_of(buffer)
         if whole.device != device:
             raise DeviceError(f"the buffer is on {whole.device}, but the array is to be on {device}.")
-        vars(self).update(vars(whole._over(descriptor._select(storage), offset)), _parent=None, label=label)
+        self._become(whole._over(descriptor._select(storage), offset), label)
 
     @staticmethod
     def from_numpy(values: Any, dtype: DataType | str | None = None, *, device: Device | str = "any") -> Array:
         """A contiguous copy of `values`, which may be a list or a scalar too, converted as `Identity` converts."""
         source = as_array(values, DataType.FLOAT32 if dtype is None else DataType.FLOAT64)
-        array = Array(device, ArrayDescriptor(dtype or source.dtype, source.shape))
+        array = Array(device, ArrayDescriptor(source.dtype if dtype is None else dtype, source.shape))
         if array.dtype is source.dtype:
             array._write(source._codes())
         else:
@@ -160,11 +157,8 @@ class Array(results.Array):
 
     def transpose(self, *axes: Any) -> Self:
         """A view whose axis `k` is `axes[k]` of this array. With no `axes`, they are reversed."""
-        order = (
-            self.descriptor()
-            .permute(axes_of(axes[0] if len(axes) == 1 else axes, self.ndim) if axes else [*reversed(range(self.ndim))])
-            ._order
-        )
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = range(self.ndim)[::-1] if given is None else self.descriptor().permute(given)._order
         return self._view(self._arrangement.transposed(order))
 
     @property
@@ -183,22 +177,21 @@ class Array(results.Array):
         codes = self._codes()
         if strides is None:
             return host.bytes_of(codes.flatten(), self.dtype).tobytes()
-        data = bytearray(self._on_host(strides)[1])
-        self._in_bytes(data, strides)[...] = codes
-        return bytes(data)
+        layout = host.ByteLayout.of(self._arrangement, strides)
+        data = Array(CPU, ArrayDescriptor(DataType.UINT8, (layout.nbytes,)))._codes()
+        layout.codes_in(data)[...] = codes
+        return data.tobytes()
 
     def write_bytes(self, data: Any, strides: Sequence[int] | None = None) -> None:
         """Set the elements from the bytes-like `data`, in which they lie as `read_bytes` would put them."""
-        source = buffer_of(data)
-        packed = dense(self.dtype, self.shape)
-        needed = packed.span[1] if strides is None else self._on_host(strides)[1]
-        if source.shape[0] < needed or (strides is None and source.shape[0] > needed):
-            raise ShapeError(f"{self.dtype} of shape {self.shape} takes {needed} bytes, but got {source.shape[0]}.")
-        raw = source._codes()
-        if strides is None:
-            self._write(host.codes_among(host.slots_of(raw, self.dtype), packed))
-        else:
-            self._write(self._in_bytes(raw, strides))
+        raw, packed = buffer_of(data)._codes(), dense(self.dtype, self.shape)
+        layout = None if strides is None else host.ByteLayout.of(self._arrangement, strides)
+        needed = packed.span[1] if layout is None else layout.nbytes
+        if raw.size < needed or (layout is None and raw.size > needed):
+            raise ShapeError(f"{self.dtype} of shape {self.shape} takes {needed} bytes, but got {raw.size}.")
+        self._write(
+            host.codes_among(host.slots_of(raw, self.dtype), packed) if layout is None else layout.codes_in(raw)
+        )
 
     def export_data(
         self,
@@ -265,12 +258,17 @@ class Array(results.Array):
     def _is_writable(self) -> bool:
         return not isinstance(self._owner, np.ndarray) or self._owner.flags.writeable
 
+    def _become(self, view: Array, label: str | None) -> None:
+        vars(self).update(vars(view), _parent=None, label=None if label is None else text("label", label))
+
     def _check_host_access(self) -> None:
         if self._lease is not None:
             raise ArgumentError("a temporary array cannot be used on the host. Copy it to an ordinary one first.")
 
     def _view(self, arrangement: Arrangement, shift: int = 0) -> Self:
         """The elements of this array's buffer that `arrangement` places from `shift` bytes after its address."""
+        if self._lease is not None:
+            self._lease.check(self._lease.cmd)
         bits, (first, last) = arrangement.dtype.bits, self._bounds
         address, (low, high) = self._address + shift, arrangement.span
         if arrangement.size and not first <= address + low <= address + high <= last:
@@ -279,7 +277,7 @@ class Array(results.Array):
                 f"{address + low - first} to {address + high - first - 1} of a buffer that has {last - first}."
             )
         place = 8 * address + arrangement.offset * bits * bool(arrangement.size)
-        rest = place % (8 * WORD) if bits < 8 else 0
+        rest = place % (8 * WORD_BYTES) if bits < 8 else 0
         view = object.__new__(type(self))
         vars(view).update(vars(self), _parent=self, _buffer=(first, last), label=None)
         view._address, view._arrangement = (place - rest) // 8, arrangement._replace(offset=rest // bits)
@@ -295,25 +293,13 @@ class Array(results.Array):
         return self._view(arrangement, offset)
 
     def _in_buffer(self, buffer: Any, dtype: DataType | str | None, offset: int, rows: Sequence[int] | None) -> Array:
-        arrangement = dense(DataType(dtype or self.dtype), self.shape)
+        arrangement = dense(self.dtype if dtype is None else DataType(dtype), self.shape)
         if rows is not None:
             bits, strides = arrangement.dtype.bits, checked_strides(rows, self.shape[:-1])
             if any(8 * stride % bits for stride in strides):
                 raise ArgumentError(f"row_strides {strides} are not whole elements of {arrangement.dtype}.")
             arrangement = arrangement._replace(strides=(*(8 * s // bits for s in strides), 1)[: self.ndim])
         return buffer_of(buffer)._over(arrangement, offset)
-
-    def _on_host(self, strides: Sequence[int]) -> tuple[int, int]:
-        """With these byte `strides`: the byte of the first element, and how many bytes all take."""
-        if self.dtype.bits < 8:
-            raise ArgumentError(f"elements of {self.dtype} share bytes, so they cannot have byte strides.")
-        low, high = Arrangement(DataType.UINT8, self.shape, checked_strides(strides, self.shape)).reach
-        return -low, high and high - low - 1 + self.dtype.itemsize
-
-    def _in_bytes(self, data: Any, strides: Sequence[int]) -> HostArray:
-        """A view of the codes in `data`, which may be unaligned."""
-        raw = np.ndarray(self.shape, f"u{self.dtype.itemsize}", data, self._on_host(strides)[0], tuple(strides))
-        return raw.view(self.dtype.carrier.numpy)
 
     def _span(self) -> Data:
         """The bytes from the lowest element to the highest."""
@@ -365,14 +351,6 @@ def _copying() -> Any:
     return copying
 
 
-def checked_strides(strides: object, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not isinstance(strides, tuple | list) or len(strides) != len(shape):
-        raise ShapeError(f"expected a stride for each axis of {shape}, but got {strides!r}.")
-    if any(abs(integer("a stride", stride)) > OPEN for stride in strides):
-        raise OutOfRangeError(f"strides {strides} are longer than any buffer.")
-    return tuple(map(int, strides))
-
-
 def over(owner: object, address: Any, arrangement: Arrangement, device: Device = CPU) -> Array:
     """The array at `address`, which stays valid while `owner` lives."""
     array = object.__new__(Array)
@@ -380,11 +358,13 @@ def over(owner: object, address: Any, arrangement: Arrangement, device: Device =
     return array
 
 
-def zeros(device: Device, nbytes: int) -> Array:
+def allocate(arrangement: Arrangement, device: Device, *, cleared: bool) -> Array:
+    """An array in new memory, which holds arbitrary bytes unless it is `cleared`."""
     backend = backend_of(device)
-    memory = allocate_bytes(backend, nbytes)
-    backend.clear(memory)
-    return over(getattr(memory, "owner", memory), backend.address_of(memory), dense(DataType.UINT8, (nbytes,)), device)
+    memory = allocate_bytes(backend, arrangement.span[1])
+    if cleared:
+        backend.clear(memory)
+    return over(getattr(memory, "owner", memory), backend.address_of(memory), arrangement, device)
 
 
 def buffer_of(source: Any) -> Array:
@@ -402,52 +382,12 @@ def buffer_of(source: Any) -> Array:
     return data
 
 
-@lru_cache(maxsize=1024)
-def _arrangement_of(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Arrangement | None:
-    """That of a NumPy array, if kernels can work on its memory."""
-    ours = DataType(dtype)
-    if not dtype.isnative or ours.bits < 8 or any(stride % ours.itemsize for stride in strides):
-        return None
-    return Arrangement(ours, checked_shape(shape), tuple(stride // ours.itemsize for stride in strides))
-
-
 def shared(source: Any) -> Array | None:
     """`source` as an array over the same memory, if it can be."""
-    if type(source) is np.ndarray:
-        arrangement, address = _arrangement_of(source.dtype, source.shape, source.strides), address_of(source)
-        return None if arrangement is None or address % source.itemsize else over(source, address, arrangement)
     if isinstance(source, Array):
         return source
-    if isinstance(source, np.ndarray):
-        return shared(host_array(source, only_real=False))
-    if isinstance(source, results.Array):
-        data = source._data
-    elif hasattr(source, "__dlpack__"):
-        kind, number = source.__dlpack_device__()
-        backend = backend_of(Device(f"gpu:{number}") if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else CPU)
-        data = dlpack.consume(source, backend.gpu, backend.stream)
-    else:
-        return None
-    if not isinstance(data, DeviceArray):
-        return shared(data)
-    arrangement = Arrangement(data.dtype, checked_shape(data.shape), data.strides or row_major(data.shape))
-    return over(data.owner, data.address, arrangement, Device(f"gpu:{data.gpu}"))
-
-
-def at_a_glance(sources: Sequence[Any], destination: Any) -> tuple[tuple[Any, ...] | None, list[int]]:
-    """All but the addresses of a call's arrays, and those addresses. None unless each is plainly an array."""
-    looks: list[Any] = [destination is None]
-    addresses = []
-    for x in sources if destination is None else (*sources, destination):
-        if type(x) is np.ndarray:
-            looks += x.dtype, x.shape, x.strides, x.flags.num  # The flags tell whether it is aligned and writable.
-            addresses.append(address_of(x))
-        elif type(x) is Array and (x is not destination or x._is_writable):
-            looks += x._arrangement, x._device._gpu
-            addresses.append(x._address)
-        else:
-            return None, []
-    return tuple(looks), addresses
+    location = locate(source)
+    return location and over(*location)
 
 
 def as_array(source: Any, floats: DataType = DataType.FLOAT32) -> Array:

@@ -24,7 +24,7 @@ from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType, originating
 from ferrule.kernels.access import Access, Unknowns
 from ferrule.kernels.arrangement import Arrangement
-from ferrule.kernels.array import Array, over
+from ferrule.kernels.array import Array, allocate, over
 from ferrule.runtime.device import Device
 from ferrule.runtime.direct import DirectPlan, Run, allocate_bytes
 from ferrule.target.backend import Backend
@@ -54,7 +54,7 @@ class Binding:
     """A kernel's plan at the sizes of one call. `run` takes the addresses of the sources and of the `result`."""
 
     def __init__(self, run: Run, sources: Sequence[Arrangement], result: Arrangement, place: Place) -> None:
-        self.run, self.result, self._device, self._backend = run, result, place.device, place.backend
+        self.run, self.result, self._device = run, result, place.device
         self.span = low, high = result.span
         self._meetings = [
             (number, low - source.span[1], high - source.span[0])
@@ -73,10 +73,7 @@ class Binding:
         if self._is_small:
             small = np.empty(self.span[1], np.uint8)
             return over(small, address_of(small), self.result)
-        memory = allocate_bytes(self._backend, self.span[1])
-        if self._is_packed:
-            self._backend.clear(memory)
-        return over(getattr(memory, "owner", memory), self._backend.address_of(memory), self.result, self._device)
+        return allocate(self.result, self._device, cleared=self._is_packed)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def copy(source: Array, destination: Array, cmd: CommandBuffer | None = None) ->
 
 
 def view(array: Array, descriptor: ArrayDescriptor, aliasing: Any, cmd: CommandBuffer | None) -> Array | None:
-    rules = flags(Aliasing, aliasing)
+    rules, cmd = flags(Aliasing, aliasing), None if cmd is None else checked_buffer(cmd)
     for pair in CONTRARY:
         if pair in rules:
             raise ArgumentError(f"aliasing cannot be both {str(pair.name).lower().replace('|', ' and ')}.")
@@ -43,7 +43,7 @@ def view(array: Array, descriptor: ArrayDescriptor, aliasing: Any, cmd: CommandB
     packed = whole is None or descriptor.prefer_packed_rows
     wanted = ArrayDescriptor(descriptor.dtype, source.shape, prefer_packed_rows=packed)
     inherited = isinstance(array, TemporaryArray) and Aliasing.PREFER_NON_TEMPORARY_MEMORY not in rules
-    temporary = cmd is not None and (inherited or Aliasing.PREFER_TEMPORARY_MEMORY in rules)
-    result = TemporaryArray(checked_buffer(cmd), wanted) if temporary else Array(array.device, wanted)
-    copy(source, result, cmd and checked_buffer(cmd))
+    temporary = inherited or Aliasing.PREFER_TEMPORARY_MEMORY in rules
+    result = TemporaryArray(cmd, wanted) if cmd and temporary else Array(array.device, wanted)
+    copy(source, result, cmd)
     return result if whole is not None else view(result, descriptor, Aliasing.SHALL_ALIAS, None)

@@ -133,6 +133,8 @@ class VectorLUTDequantize(_Dequantize, sealed=True):
     def __init__(
         self, axis: int | None = None, descriptor: LUTQuantizationDescriptor | None = None, **keywords: Any
     ) -> None:
+        if axis is not None and "vector_axis" in keywords:
+            raise ArgumentError("axis sets vector_axis, so give only one of the two.")
         super().__init__(descriptor, **{"vector_axis": axis} | keywords)
 
     def _described(self, dtype: DataType) -> QuantizationDescriptor:

@@ -134,10 +134,11 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
         if (backward := self._memo.get(key)) is None:
             backward = self._sibling(Backward, {"forward": state._forward, "index": self.source_gradient_index})
             backward._label = self._name
-            if self._allocator is not ordinary_allocator:
-                backward._allocator = lambda cmd, descriptor, _: self._allocator(cmd, descriptor, self)
             self._memo[key] = backward
             forget_oldest(self._memo, MOST_BINDINGS)
+        if self._allocator is not ordinary_allocator:  # It is told of this kernel, whose copies share the memo.
+            backward = backward.copy()
+            backward._allocator = lambda cmd, descriptor, _: self._allocator(cmd, descriptor, self)
         return backward
 
 

@@ -1,11 +1,39 @@
 """An array's elements as NumPy sees them. Its *codes* are its elements in its type's `carrier`."""
 
+from __future__ import annotations
+
+from typing import NamedTuple
+
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ferrule.core.dtypes import DataType, HostArray, limits
-from ferrule.kernels.arrangement import Arrangement
+from ferrule.core.errors import ArgumentError
+from ferrule.kernels.arrangement import Arrangement, checked_strides
 from ferrule.quantization.array import pack_codes
+
+
+class ByteLayout(NamedTuple):
+    """Elements that lie `strides` bytes apart, aligned or not, in `nbytes`. The lowest of them is at byte 0."""
+
+    dtype: DataType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    first: int
+    nbytes: int
+
+    @staticmethod
+    def of(array: Arrangement, strides: object) -> ByteLayout:
+        if array.dtype.bits < 8:
+            raise ArgumentError(f"elements of {array.dtype} share bytes, so they cannot have byte strides.")
+        steps = checked_strides(strides, array.shape)
+        low, high = Arrangement(DataType.UINT8, array.shape, steps).reach
+        return ByteLayout(array.dtype, array.shape, steps, -low, high and high - low - 1 + array.dtype.itemsize)
+
+    def codes_in(self, data: HostArray) -> HostArray:
+        """A view of the codes in the bytes `data`."""
+        raw = np.ndarray(self.shape, f"u{self.dtype.itemsize}", data, self.first, self.strides)
+        return raw.view(self.dtype.carrier.numpy)
 
 
 def slots_of(data: HostArray, dtype: DataType) -> HostArray:

@@ -11,7 +11,7 @@ from ferrule.core.errors import ShapeError, blaming
 from ferrule.ir.views import concrete, filled_shape, reshape
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import checked_shape
-from ferrule.kernels.array import Array, as_array
+from ferrule.kernels.array import Array, as_array, shared
 from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer
 from ferrule.kernels.gradients import UnaryGradientKernel
 from ferrule.kernels.multiary import UnaryKernel
@@ -39,7 +39,7 @@ class Identity(UnaryKernel, sealed=True):
         encoder: Encoder | None = None,
     ) -> Array | None:
         """`source` in `shape`: a copy into the `destination`, which is encoded in `cmd`; or with no destination a
-        view, or None if the source's strides allow none. A view of a temporary array counts as a read of that."""
+        view, or None if the source's memory allows none. A view of a temporary array counts as a read of that."""
         with blaming(self._name):
             array = as_array(source)
             lengths = _resolved(array.shape, shape)
@@ -52,7 +52,7 @@ class Identity(UnaryKernel, sealed=True):
                 checked_buffer(cmd, encoder)
             if lease := array._lease:
                 lease.check(cmd or lease.cmd)
-            if (arrangement := array._arrangement.reshaped(lengths)) is None:
+            if (arrangement := array._arrangement.reshaped(lengths)) is None or shared(source) is None:
                 return None
             view = array._view(arrangement)
             if lease:

@@ -154,6 +154,10 @@ class Kernel:
     def __deepcopy__(self, memo: object) -> Self:
         return self.copy()
 
+    def __getstate__(self) -> object:
+        """A pickle leaves out the compiled code."""
+        return vars(self), {name: getattr(self, name) for name in Kernel.__slots__[1:] if name != "_memo"}
+
     def serialize(self) -> bytes:
         """The class's name, the label, the options and the properties as JSON. The device, the threads and the
         allocator are not saved."""

@@ -1,28 +1,28 @@
-"""Kernels that compute one array from several, and the steps of an encode."""
+"""Kernels that compute one array from several."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 from ferrule.core.arguments import flag
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, ShapeError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, blaming
 from ferrule.core.precision import Precision
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.leaves import Input
 from ferrule.ir.value import TensorType
 from ferrule.kernels.access import Unknowns
-from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
-from ferrule.kernels.array import Array, as_array, at_a_glance, over, shared
-from ferrule.kernels.binding import MOST_BINDINGS, Binding, bind, forget_oldest
+from ferrule.kernels.arrangement import Arrangement, checked_shape
+from ferrule.kernels.array import Array, as_array, shared
+from ferrule.kernels.binding import MOST_BINDINGS, Binding, forget_oldest
 from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wait_for_committed
 from ferrule.kernels.descriptor import ArrayDescriptor
 from ferrule.kernels.nodes import add_node
 from ferrule.kernels.operand import Operand
+from ferrule.kernels.preparing import at_a_glance, binding_for, prepare
 from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
 from ferrule.kernels.state import GradientState
 from ferrule.kernels.temporary import ordinary_allocator
@@ -30,15 +30,9 @@ from ferrule.kernels.window import PLAIN, Window
 from ferrule.quantization.array import QuantizedArray
 from ferrule.runtime.storage import Storage
 
-GROUPED, UNCHECKED = KernelOptions.INSERT_DEBUG_GROUPS.value, KernelOptions.SKIP_API_VALIDATION.value
+GROUPED = KernelOptions.INSERT_DEBUG_GROUPS.value
 
 Signature = tuple[Shape, DataType]
-
-
-@lru_cache(maxsize=MOST_BINDINGS)
-def _bindings_of(key: Hashable) -> dict[Hashable, Binding]:
-    """Equal kernels share what they have worked out."""
-    return {}
 
 
 class MultiaryKernel(MultiaryBase):
@@ -58,9 +52,9 @@ class MultiaryKernel(MultiaryBase):
         If a source is a graph's tensor, the result is too: the kernel adds a node, and other sources become constants.
         """
         try:
+            if return_state is False or not flag("return_state", return_state):
+                return self._call(sources, destination)
             result = self._call(sources, destination)
-            if not return_state:
-                return result
             self._fill(state := self._state_type(), sources, destination, None)
             return result, state
         except FerruleError as error:
@@ -96,13 +90,13 @@ class MultiaryKernel(MultiaryBase):
             cmd.commit()
             cmd.wait_until_completed()
             return result
-        result, step = kernel._prepare(parts, destination, None)
+        result, step = prepare(kernel, parts, destination, None)
         wait_for_committed()
         step()
         arrays = [array for array in map(shared, sources if looks and kernel is self else ()) if array is not None]
         if arrays and sum(array.device == self.device for array in arrays) == len(sources):
             given = None if destination is None else result._arrangement
-            self._memo[looks] = self._binding(tuple(array._arrangement for array in arrays), given)
+            self._memo[looks] = binding_for(self, tuple(array._arrangement for array in arrays), given)
             forget_oldest(self._memo, MOST_BINDINGS)
         return result
 
@@ -132,7 +126,7 @@ class MultiaryKernel(MultiaryBase):
             if flag("state_is_temporary", state_is_temporary) and state is None:
                 raise ArgumentError("state_is_temporary needs return_state or a result_state.")
             kernel, parts = self._expand(sources := listed(sources))
-            result, step = kernel._prepare(parts, destination, cmd)
+            result, step = prepare(kernel, parts, destination, cmd)
             if state is not None:
                 self._fill(state, sources, destination, cmd if state_is_temporary else None)
         cmd._add(self._name, step, grouped=bool(self._options & GROUPED))
@@ -215,7 +209,7 @@ class MultiaryKernel(MultiaryBase):
     def _precision(self) -> Precision:
         return Precision.TF32 if KernelOptions.ALLOW_REDUCED_PRECISION in self._options else Precision.FLOAT32
 
-    # The steps of an encode
+    # Tracing
 
     def _trace(self, sources: Sequence[Operand]) -> Operand:
         """The result of `sources`, each seen through its window."""
@@ -236,105 +230,6 @@ class MultiaryKernel(MultiaryBase):
     def _fill(self, state: GradientState, sources: Sequence[Any], destination: Any, cmd: CommandBuffer | None) -> None:
         kernel = self if destination is None else self._fitted(checked_shape(signature_of(destination)[0]))
         state._fill(kernel, list(map(signature_of, sources)), cmd)
-
-    def _prepare(
-        self, sources: Sequence[Any], destination: Any, cmd: CommandBuffer | None
-    ) -> tuple[Array, Callable[[], None]]:
-        """The destination, and what computes it. Every check but those of the values is made here."""
-        device = self.device
-        uploads: list[tuple[Array, Array]] = []
-        arrays = []
-        for source in sources:
-            array = shared(source)
-            if array is None or array._lease or array._device._gpu != device._gpu:
-                array = self._admit(source, cmd, uploads)
-            arrays.append(array)
-        arrangements = tuple([array._arrangement for array in arrays])
-        if destination is None and self._allocator is not ordinary_allocator:
-            assert cmd is not None
-            shape, dtype = self._describe([(x.shape, x.dtype) for x in arrangements])
-            destination = self._allocator(cmd, ArrayDescriptor(dtype, checked_shape(shape)), self)
-            destination = Array.share(destination)
-        if destination is None:
-            binding = self._binding(arrangements, None)
-            result = binding.allocate()
-        else:
-            result = self._admit_destination(destination, cmd)
-            binding = self._binding(arrangements, result._arrangement)
-            if not self._options & UNCHECKED:
-                self._check_apart(arrays, result, binding)
-        arrays.append(result)
-        run = binding.run
-
-        def step() -> None:
-            for source, copy in uploads:
-                copy._write(source._codes(wait=False), wait=False)
-            run([array._address for array in arrays])
-
-        return result, step
-
-    def _admit(self, source: Any, cmd: CommandBuffer | None, uploads: list[tuple[Array, Array]]) -> Array:
-        """A source that is temporary, or is not yet an array on the kernel's device."""
-        if isinstance(source, Storage):  # The plan finds its address.
-            return over(None, source, dense(source.dtype, source.shape)._replace(stored=True))
-        if isinstance(source, Tensor | QuantizedArray | ArrayDescriptor):
-            raise DataTypeError(f"a {type(source).__name__} cannot be a source here.")
-        array = as_array(source)
-        if array._lease:
-            array._lease.check(cmd)
-        if array.device == self.device:
-            if array is not source:
-                self._note(f"copies a {type(source).__name__}, whose memory it cannot read as it is")
-            return array
-        if array.device._gpu is not None:
-            raise DeviceError(f"a source is on {array.device}, but the kernel is for {self.device}.")
-        self._note(f"copies a source of shape {array.shape} to {self.device}")
-        uploads.append((array, Array(self.device, array.descriptor())))
-        return uploads[-1][1]
-
-    def _admit_destination(self, destination: Any, cmd: CommandBuffer | None) -> Array:
-        array = Array.share(destination)
-        if array._lease:
-            array._lease.check(cmd)
-        if array._device._gpu != self.device._gpu:
-            raise DeviceError(f"the destination is on {array.device}, but the kernel is for {self.device}.")
-        if not array._is_writable:
-            raise ArgumentError("the destination is read-only.")
-        return array
-
-    def _check_apart(self, sources: Sequence[Array], destination: Array, binding: Binding) -> None:
-        address, arrangement = destination._address, destination._arrangement
-        for number in binding.near([array._address for array in (*sources, destination)]):
-            source = sources[number]
-            same = (source._address, source._arrangement) == (address, arrangement)
-            if same and number == self._overwritable(len(sources)):
-                continue
-            if overlap(source._arrangement, source._address, arrangement, address):
-                raise ArgumentError(f"the destination overlaps source {number}. Write to another array.")
-
-    def _binding(self, sources: tuple[Arrangement, ...], destination: Arrangement | None) -> Binding:
-        bindings: dict[Hashable, Binding] | None = self._memo.get("bindings")
-        if bindings is None:
-            bindings = self._memo["bindings"] = _bindings_of((self._key(), self._options, self._place()))
-        binding = bindings.get((sources, destination))
-        if binding is None:
-            binding = bindings[sources, destination] = self._bind(sources, destination)
-            forget_oldest(bindings, MOST_BINDINGS)
-        return binding
-
-    def _bind(self, sources: Sequence[Arrangement], destination: Arrangement | None) -> Binding:
-        kernel = self if destination is None else self._fitted(destination.shape)
-        shape, dtype = kernel._describe([(source.shape, source.dtype) for source in sources])
-        result = destination or dense(dtype, checked_shape(shape))
-        if result.shape != shape:
-            raise ShapeError(f"the destination has shape {result.shape}, but the result has shape {shape}.")
-        if result.dtype is not dtype and not (self._converts or (dtype.is_float and result.dtype.is_float)):
-            raise DataTypeError(f"the destination holds {result.dtype}, but the result is {dtype}.")
-        if not self._options & UNCHECKED and result.overlaps_itself():
-            raise ArgumentError(f"the destination overlaps itself: shape {result.shape} has strides {result.strides}.")
-        kernel, part = (kernel, result) if destination is None else kernel._clipped(result)
-        place = self._place()
-        return Binding(bind(kernel, sources, part, place), sources, result, place)
 
 
 class UnaryKernel(UnarySource, MultiaryKernel):

@@ -17,6 +17,7 @@ from ferrule.ir.value import Value
 from ferrule.kernels.host import largest_code
 
 MAGNITUDES = 0x7FFFFFFF_7FFFFFFF  # All of a complex64 but its two signs.
+SPARE_BITS = 2 ** (64 - 53) - 1
 
 
 class Operand(NamedTuple):
@@ -86,6 +87,9 @@ def _rounded_to_odd(x: Value) -> Value:
     """`x` in float32, such that rounding it again gives what a single rounding of `x` would."""
     if x.dtype.itemsize < 4 or x.dtype is DataType.FLOAT32:
         return x
+    if x.dtype.is_integer and x.dtype.bits == 64:  # Bits that a float64 may lack leave a trace in one that it has.
+        spare = x & SPARE_BITS
+        x = where((abs(cast(x, DataType.FLOAT64)) >= 2.0**53) & (spare > 0), (x - spare) | (SPARE_BITS + 1), x)
     x = cast(x, DataType.FLOAT64)
     near = cast(x, DataType.FLOAT32)
     back, bits = cast(near, DataType.FLOAT64), Bitcast(DataType.UINT32)(near)

@@ -79,6 +79,8 @@ def any_number(name: str, value: object) -> int | float | complex:
     """`value` as a Python number, which may be complex, infinite or NaN."""
     if not isinstance(value, Complex):
         raise DataTypeError(f"{name} must be a number, but is {value!r}.")
+    if isinstance(value, Integral) and abs(int(value)) >= 2**64:
+        raise ArgumentError(f"{name} is a whole number of more than 64 bits. Give it as a float.")
     return int(value) if isinstance(value, Integral) else float(value) if isinstance(value, Real) else complex(value)
 
 

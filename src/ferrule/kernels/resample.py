@@ -92,9 +92,8 @@ class Resample(UnaryKernel, sealed=True):
                 first, count, offset, extent = (dims.evaluate(n, {}) for n in (*sweep[1:4], extent))
                 low, high = max(start - first, 0), min(start + length - first, count) - 1
                 scale, taps = sweep.scale or max(count, 1) / max(extent, 1), reach if axis else 1
-                ends = [
-                    math.floor((j + 0.5 - sweep.translate) / scale - 0.5 + offset + taps % 2 / 2) for j in (low, high)
-                ]
+                indices = ((j + 0.5 - sweep.translate) / scale - 0.5 + offset for j in (low, high))
+                ends = [math.floor(min(max(index, -FARTHEST), FARTHEST) + taps % 2 / 2) for index in indices]
                 starts.append(ends[0])
                 lengths.append(ends[1] - ends[0] + taps if low <= high else 0)
             return Region(Origin(*reversed(starts)), Size(*reversed(lengths)))

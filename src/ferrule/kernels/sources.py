@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields, replace
+from numbers import Complex, Integral
 from typing import Any, ClassVar
 
 from ferrule.core.arguments import integer
@@ -34,8 +35,11 @@ class MultiaryBase(Kernel):
         if name == "windows" and isinstance(value, tuple | list):
             for window in filter(Window.__instancecheck__, value):
                 self._check_settable([field for field in FIELDS if getattr(window, field) != getattr(Window, field)])
-        if name == "edge_value" and value != 0:
+        if name == "edge_value" and isinstance(value, Complex) and value != 0:
             self._check_settable(["edge_mode"])
+        if name == "source_count" and self._arity and isinstance(value, Integral) and int(value) != self._arity:
+            with blaming(self._name):
+                raise ArgumentError(f"source_count is always {self._arity} here, so it cannot be {value}.")
         super().__setattr__(name, value)
 
     def set_window(self, index: int, **settings: Any) -> None:

@@ -10,12 +10,9 @@ from ferrule.core.arguments import integer
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError
 from ferrule.kernels.arrangement import dense
-from ferrule.kernels.array import Array, over
+from ferrule.kernels.array import Array, allocate, over
 from ferrule.kernels.commands import CommandBuffer, checked_buffer
 from ferrule.kernels.descriptor import ArrayDescriptor, checked_descriptor
-from ferrule.runtime.device import backend_of
-from ferrule.runtime.direct import allocate_bytes
-from ferrule.target.backend import Data
 
 Allocator = Callable[[CommandBuffer, ArrayDescriptor, Any], Array]
 
@@ -24,7 +21,7 @@ Allocator = Callable[[CommandBuffer, ArrayDescriptor, Any], Array]
 class Block:
     """Memory that is free for another array once it has no `holders`."""
 
-    memory: Data
+    memory: Array
     holders: int = 0
 
 
@@ -58,15 +55,15 @@ class TemporaryArray(Array):
     _lease: Lease
 
     def __init__(self, cmd: CommandBuffer, descriptor: ArrayDescriptor, *, label: str | None = None) -> None:
-        storage, backend = checked_descriptor(descriptor)._storage(), backend_of(checked_buffer(cmd).device)
-        nbytes = storage.span[1]
-        fitting = (block for block in cmd._spare_blocks if block.memory.shape[0] >= nbytes)
-        if block := min(fitting, key=lambda block: block.memory.shape[0], default=None):
-            cmd._spare_blocks.remove(block)
+        storage, spares = checked_descriptor(descriptor)._storage(), checked_buffer(cmd)._spare_blocks
+        room = dense(DataType.UINT8, (storage.span[1],))
+        fitting = (block for block in spares if block.memory.resource_size >= room.size)
+        if block := min(fitting, key=lambda block: block.memory.resource_size, default=None):
+            spares.remove(block)
         else:
-            block = Block(allocate_bytes(backend, nbytes))
-        whole = over(block.memory, backend.address_of(block.memory), dense(DataType.UINT8, (nbytes,)), cmd.device)
-        vars(self).update(vars(whole._view(descriptor._select(storage))), _parent=None, label=label)
+            block = Block(allocate(room, cmd.device, cleared=False))
+        whole = over(block.memory._owner, block.memory._address, room, cmd.device)
+        self._become(whole._view(descriptor._select(storage)), label)
         self._lease = Lease(cmd, block)
 
     @property
