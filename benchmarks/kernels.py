@@ -99,6 +99,18 @@ class Bench:
         built, arrays = kernel(**self.place), list(map(k.Array.share, sources)) if self.machine.is_gpu else sources
         return Row(lambda: built(*arrays), lambda: theirs(*sources))
 
+    def small_quantized(self) -> Row:
+        weights = fr.quantize(torch.rand(8, 64).numpy(), fr.AffineQuantization(bits=4, group_size=32)).T
+        x, floats = self.floats(1, 64), self.array(torch.tensor(np.asarray(weights), device=self._device))
+        kernel, ours = k.QuantizedMatrixMultiplication(**self.place), k.Array.share(x)
+        return Row(lambda: kernel(ours, weights), lambda: x @ floats)
+
+    def small_gradient(self) -> Row:
+        sources = a, b, dy = [self.floats(8, 8) for _ in range(3)]
+        *ours, seed = map(k.Array.share, sources) if self.machine.is_gpu else sources
+        kernel, state = k.MatrixMultiplicationGradient(**self.place), k.MatrixMultiplication().result_state([a, b])
+        return Row(lambda: kernel(*ours, source_gradient=seed, state=state), lambda: dy @ b.T)
+
     def rows(self) -> dict[str, Callable[[], Row]]:
         side, floats = self.side, self.floats
         return {
@@ -108,6 +120,8 @@ class Bench:
             "call, gather of 8x8": lambda: self.small(
                 k.Gather, lambda x, at: x[:, at], floats(8, 8), self.integers(8, 8)
             ),
+            "call, quantized product of 1x64x8": self.small_quantized,
+            "call, gradient of a product of 8x8": self.small_gradient,
             "product, 1024x1024x1024": lambda: self.product(1024, 1024),
             "product, B transposed": lambda: self.product(1024, 1024, transposed=True),
             "product, 1x1024x1024": lambda: self.product(1, 1024),

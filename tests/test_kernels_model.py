@@ -289,6 +289,21 @@ def tensor():
     return fr.Graph().input("x", (2, 2))
 
 
+def test_repeated_calls_follow_their_weights_and_their_state(device):
+    rng, product = np.random.default_rng(0), k.QuantizedMatrixMultiplication(device=device)
+    for _ in range(3):
+        x, c = (k.Array.from_numpy(rng.normal(size=(2, n)), "float32", device=device) for n in (32, 4))
+        weights = fr.quantize(rng.normal(size=(4, 32)), fr.AffineQuantization(bits=4, group_size=32)).T
+        expected = x.numpy() @ np.asarray(weights) + c.numpy()
+        np.testing.assert_allclose(product(x, weights, c, destination=c).numpy(), expected, atol=1e-4)
+    gradient = k.MatrixMultiplicationGradient(device=device)
+    for alpha in (2, 2, 3):
+        state = k.MatrixMultiplication(alpha=alpha).result_state([A, A])
+        assert_same(gradient(A, A, source_gradient=A, state=state), alpha * A @ A.T)
+    with pytest.raises(fr.ShapeError, match="the state is that of"):
+        gradient(A, A, source_gradient=A, state=k.MatrixMultiplication(alpha=3).result_state([A[:1], A]))
+
+
 def test_a_kernel_that_has_run_can_be_pickled():
     product = k.MatrixMultiplication(alpha=2, label="twice", device="cpu")
     product(A, A)

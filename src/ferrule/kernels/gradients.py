@@ -18,6 +18,7 @@ from ferrule.kernels.commands import CommandBuffer, Encoder
 from ferrule.kernels.descriptor import ArrayDescriptor
 from ferrule.kernels.multiary import MultiaryKernel, Signature, check_state, listed, signature_of
 from ferrule.kernels.operand import Operand
+from ferrule.kernels.preparing import at_a_glance
 from ferrule.kernels.properties import Property, at_least, instance_of
 from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
 from ferrule.kernels.state import GradientState
@@ -82,7 +83,15 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
 
     def __call__(self, *sources: Any, source_gradient: Any, state: GradientState, destination: Any = None) -> Any:
         """Encode, commit and wait. On a graph's tensors, add a node instead."""
-        return self._backward(sources, state, None)(source_gradient, *sources, destination=destination)
+        looks = at_a_glance(sources, None)[0]
+        lasting = isinstance(state, GradientState) and state._kernel and not state.is_temporary
+        key = (looks, state._forward._key(), *state._sources) if looks and lasting else None
+        if (backward := self._memo.get(key)) is None:  # Otherwise the like of this call has passed the checks.
+            backward = self._backward(sources, state, None)
+            if key and self._allocator is ordinary_allocator:
+                self._memo[key] = backward
+                forget_oldest(self._memo, MOST_BINDINGS)
+        return backward(source_gradient, *sources, destination=destination)
 
     def encode(
         self,

@@ -22,7 +22,7 @@ from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wai
 from ferrule.kernels.descriptor import ArrayDescriptor
 from ferrule.kernels.nodes import add_node
 from ferrule.kernels.operand import Operand
-from ferrule.kernels.preparing import at_a_glance, binding_for, prepare
+from ferrule.kernels.preparing import at_a_glance, binding_for, in_place, prepare
 from ferrule.kernels.sources import BinarySources, MultiaryBase, UnarySource
 from ferrule.kernels.state import GradientState
 from ferrule.kernels.temporary import ordinary_allocator
@@ -93,10 +93,8 @@ class MultiaryKernel(MultiaryBase):
         result, step = prepare(kernel, parts, destination, None)
         wait_for_committed()
         step()
-        arrays = [array for array in map(shared, sources if looks and kernel is self else ()) if array is not None]
-        if arrays and sum(array.device == self.device for array in arrays) == len(sources):
-            given = None if destination is None else result._arrangement
-            self._memo[looks] = binding_for(self, tuple(array._arrangement for array in arrays), given)
+        if looks and (arrangements := in_place(kernel, parts, sources)):
+            self._memo[looks] = binding_for(kernel, arrangements, None if destination is None else result._arrangement)
             forget_oldest(self._memo, MOST_BINDINGS)
         return result
 

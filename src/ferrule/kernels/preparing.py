@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,10 +31,15 @@ Uploads = list[tuple[Array, Array]]
 """Sources on the host, each with the array on the GPU that it is copied to when the work runs."""
 
 
-def at_a_glance(sources: Sequence[Any], destination: Any) -> tuple[tuple[Any, ...] | None, list[int]]:
-    """All but the addresses of a call's arrays, and those addresses. None unless each is plainly an array."""
+def at_a_glance(sources: Sequence[Any], destination: Any) -> tuple[tuple[Any, ...] | None, list[Any]]:
+    """All but the addresses of a call's arrays, and those addresses. None unless each is plainly an array.
+
+    A `QuantizedArray` has storages for addresses: the first in its place, and the others after all sources.
+    """
     looks: list[Any] = [destination is None]
-    addresses = []
+    addresses: list[Any] = []
+    end = len(sources)
+    others: list[Storage] = []
     for x in sources if destination is None else (*sources, destination):
         if type(x) is np.ndarray:
             addresses.append(address := address_of(x))
@@ -41,9 +47,32 @@ def at_a_glance(sources: Sequence[Any], destination: Any) -> tuple[tuple[Any, ..
         elif type(x) is Array and x._lease is None and (x is not destination or x._is_writable):
             addresses.append(x._address)
             looks += x._arrangement, x._device._gpu
+        elif type(x) is QuantizedArray and x is not destination:
+            addresses.append(x._storages[0])
+            others += x._storages[1:]
+            looks += x._packing, x._shape, x._transposed, *[storage.dtype for storage in x._storages]
         else:
             return None, []
+    if others:
+        addresses[end:end] = others
     return tuple(looks), addresses
+
+
+def in_place(kernel: MultiaryKernel, parts: Sequence[Any], sources: Sequence[Any]) -> tuple[Arrangement, ...] | None:
+    """The arrangements of the `parts` that `sources` expand to, if `kernel` reads each where a glance finds it."""
+    found = []
+    for part, source in zip_longest(parts, sources):
+        if isinstance(part, Storage):
+            found.append(_stored(part))
+        elif part is source and (array := shared(part)) is not None and array.device == kernel.device:
+            found.append(array._arrangement)
+        else:
+            return None
+    return tuple(found)
+
+
+def _stored(storage: Storage) -> Arrangement:
+    return dense(storage.dtype, storage.shape)._replace(stored=True)
 
 
 def prepare(
@@ -137,7 +166,7 @@ def _allocated(kernel: MultiaryKernel, sources: Sequence[Arrangement], cmd: Comm
 def _admit_source(kernel: MultiaryKernel, source: Any, cmd: CommandBuffer | None, uploads: Uploads) -> Array:
     """A source that is temporary, or is not yet an array on the kernel's device."""
     if isinstance(source, Storage):  # The plan finds its address.
-        return over(None, source, dense(source.dtype, source.shape)._replace(stored=True))
+        return over(None, source, _stored(source))
     if isinstance(source, Tensor | QuantizedArray | ArrayDescriptor):
         raise DataTypeError(f"a {type(source).__name__} cannot be a source here.")
     array = as_array(source)
