@@ -103,7 +103,7 @@ class Keep(_Marked):
 
 
 @dataclass(frozen=True)
-class Recompute(Inline):
+class Recompute(_Marked):
     """The operand, computed again in each formula that uses it, because it is too large to hold."""
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
