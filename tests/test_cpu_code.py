@@ -11,8 +11,11 @@ from harness import Case, Named, all_cases, lowered, normal
 
 from ferrule.backends.cpu import jit
 from ferrule.backends.cpu.backend import CpuCompiler
+from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.pool import driver_source
 from ferrule.backends.cpu.targets import TARGETS
+from ferrule.backends.cpu.winograd import PointProducts
+from ferrule.core import dims
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Settings
 from ferrule.layers import Convolution, FullyConnected
@@ -52,7 +55,9 @@ class Recording(CpuCompiler):
 
     def generate(self, group, buffers, workspace):
         launch, source = super().generate(group, buffers, workspace)
-        self.products += [source] * bool(group.scheduled)
+        op = group.scheduled and group.scheduled.op
+        if isinstance(op, Contraction | PointProducts) and dims.bound(op.work(group.scheduled)) > 10**7:
+            self.products.append(source)
         return launch, source
 
 
