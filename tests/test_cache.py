@@ -1,13 +1,15 @@
 """The disk cache of compiled code."""
 
 import errno
-from pathlib import Path
+import os
 
 import numpy as np
 import pytest
 from networks import function_of, losses, output_of, start_python, trainer
 
+from ferrule.core.settings import Settings
 from ferrule.runtime import compiling
+from ferrule.runtime.cache import DiskCache, key_of
 
 ONES = np.ones(3, np.float32)
 
@@ -58,10 +60,14 @@ def test_a_read_only_cache(empty_cache, monkeypatch):
     def refuse(*arguments, **options):  # Permissions would not stop the superuser.
         raise OSError(errno.EROFS, "Read-only file system")
 
-    for method in ("write_bytes", "unlink"):
-        monkeypatch.setattr(Path, method, refuse)
+    tripled("cpu")
+    entries = set(empty_cache.iterdir())
+    for function in ("mkdir", "utime", "unlink"):
+        monkeypatch.setattr(os, function, refuse)
+    assert function_of(lambda x: x * 4, ("n",), "cpu")(ONES).numpy().tolist() == [4, 4, 4]
+    monkeypatch.delattr(compiling, "run_passes")
     assert tripled("cpu") == [3, 3, 3]
-    assert not list(empty_cache.iterdir())
+    assert set(empty_cache.iterdir()) == entries
 
 
 def test_processes_compile_into_one_cache_at_once(empty_cache, monkeypatch):
@@ -70,3 +76,27 @@ def test_processes_compile_into_one_cache_at_once(empty_cache, monkeypatch):
     assert not list(empty_cache.glob(".*"))
     monkeypatch.delattr(compiling, "run_passes")
     assert outputs == {str(losses(trainer("cpu")))}
+
+
+def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(empty_cache, monkeypatch):
+    monkeypatch.setenv("FERRULE_CACHE_MIB", "1")
+    cache, part = DiskCache(Settings.read()), bytes(4000)
+    empty_cache.mkdir()
+    (empty_cache / "notes.txt").write_bytes(bytes(2**21))
+    for number in range(600):
+        cache.put(key_of(number), [part])
+        os.utime(empty_cache / key_of(number), (number, number))  # A file system's clock may be coarse.
+        assert cache.get(key_of(0)) == [part]
+        assert number % 20 or sum(entry.nbytes for entry in cache.entries()) <= 2**20
+    kept = [entry.key for entry in cache.entries()]
+    assert len(kept) > 200
+    assert kept == [*map(key_of, range(601 - len(kept), 600)), key_of(0)]
+    assert [entry.key for entry in cache.clear()] == kept
+    assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
+
+
+def test_a_cache_of_no_size_keeps_nothing(empty_cache, monkeypatch):
+    monkeypatch.setenv("FERRULE_CACHE_MIB", "0")
+    assert tripled("cpu") == [3, 3, 3]
+    assert DiskCache(Settings.read()).clear() == []
+    assert not empty_cache.exists()

@@ -52,7 +52,9 @@ def test_each_switch_has_its_effect(monkeypatch, empty_cache):
     assert all(program(name, monkeypatch, training).code != usual.code for name in ("simplify", "split"))
 
 
-@pytest.mark.parametrize(("name", "value"), [("FERRULE_DEBUG", "yes"), ("FERRULE_DISABLE", "fuse,fusion")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("FERRULE_DEBUG", "yes"), ("FERRULE_CACHE_MIB", "1G"), ("FERRULE_DISABLE", "fuse,fusion")]
+)
 def test_a_bad_setting_is_named(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(fr.ArgumentError, match=name):

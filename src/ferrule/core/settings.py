@@ -41,6 +41,7 @@ class Settings:
     disabled: frozenset[Optimization]
     cpu_target: str | None
     cache_directory: Path
+    cache_bytes: int
 
     @classmethod
     def read(cls) -> "Settings":
@@ -51,7 +52,11 @@ class Settings:
             names = os.environ.get("FERRULE_DISABLE", "").replace(",", " ").split()
             disabled = frozenset(map(Optimization, names))
         directory = os.environ.get("FERRULE_CACHE_DIR") or platformdirs.user_cache_dir("ferrule")
-        return cls(Debug(int(level)), disabled, os.environ.get("FERRULE_CPU_TARGET") or None, Path(directory))
+        mebibytes = os.environ.get("FERRULE_CACHE_MIB") or "1024"
+        if not mebibytes.isdecimal():
+            raise ArgumentError(f"FERRULE_CACHE_MIB must be a whole number of MiB, but is {mebibytes!r}.")
+        target = os.environ.get("FERRULE_CPU_TARGET") or None
+        return cls(Debug(int(level)), disabled, target, Path(directory), int(mebibytes) * 2**20)
 
     def enables(self, optimization: Optimization) -> bool:
         return optimization not in self.disabled

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ferrule.codegen.signatures import signature
-from ferrule.core.settings import Debug, Optimization, Settings
+from ferrule.core.settings import Debug, Settings
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.value import TensorType, Value
@@ -25,7 +25,7 @@ def compile_function(
     function: Function, buckets: Mapping[str, Bucket], compiler: Compiler, settings: Settings
 ) -> Program:
     """The program of `function` for one bucket of sizes. If the cache has it, no pass runs."""
-    cache = DiskCache(settings.cache_directory if settings.enables(Optimization.CACHE) else None)
+    cache = DiskCache(settings)
     key = key_of(str(function), sorted(buckets.items()), compiler.identity, sorted(settings.disabled), source_digest())
     if settings.debug < Debug.PASSES and (parts := cache.get(key)):
         return decode(parts)

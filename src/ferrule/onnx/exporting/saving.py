@@ -63,7 +63,7 @@ def _write(model: onnx.ModelProto, tensors: Sequence[Unfilled], path: Path, form
                     tensor.raw_data = read().tobytes()
             file.write(registry.get(format).serialize_proto(model))
     except BaseException:
-        if outside:
+        if outside and weights not in _weights_of(path):  # Ctrl-C may have come after the renaming.
             weights.unlink(missing_ok=True)
         raise
     for old in outdated:
