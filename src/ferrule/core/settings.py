@@ -26,6 +26,7 @@ class Optimization(Choice):
     RECOGNIZE = auto()
     SIMPLIFY = auto()
     WINOGRAD = auto()
+    RACES = auto()
     SPLIT = auto()
     FUSE = auto()
     PREPARE = auto()

@@ -21,6 +21,8 @@ class CompilationOption(Choice):
     """Keep each run's results for graphs that are linked later. A training graph's `compile` covers the parts too."""
     COMPUTE_ALL_GRADIENTS = auto()
     """In training, also compute the gradients of the inputs and of the outputs."""
+    DETERMINISTIC = auto()
+    """Give the same bits in every run and every process, on one kind of GPU. A CPU always does."""
 
 
 class ExecutionOption(Choice):

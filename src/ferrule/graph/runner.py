@@ -38,8 +38,14 @@ from ferrule.runtime.storage import Storage
 if TYPE_CHECKING:
     from ferrule.graph.layer import Layer
 
-UNFUSED = frozenset([CompilationOption.DEBUG_LAYERS, CompilationOption.DISABLE_LAYER_FUSION])
-PLAIN = frozenset([CompilationOption.DISABLE_LAYER_FUSION, ExecutionOption.SYNCHRONOUS])
+SWITCHES_OFF = {
+    CompilationOption.DEBUG_LAYERS: Optimization.FUSE,
+    CompilationOption.DISABLE_LAYER_FUSION: Optimization.FUSE,
+    CompilationOption.DETERMINISTIC: Optimization.RACES,
+}
+PLAIN = frozenset(
+    [CompilationOption.DISABLE_LAYER_FUSION, CompilationOption.DETERMINISTIC, ExecutionOption.SYNCHRONOUS]
+)
 """The options that ask nothing of `execute` but to run its program."""
 
 
@@ -63,7 +69,8 @@ class Runner:
         self._precision = Precision.FLOAT32 if precision is None else Precision(precision)
         self._options = chosen(options)
         backend = backend_of(self._device)
-        self._site = Site(backend, threads, graph._guard, [Optimization.FUSE] if self._options & UNFUSED else [])
+        disabled = [optimization for option, optimization in SWITCHES_OFF.items() if option in self._options]
+        self._site = Site(backend, threads, graph._guard, disabled)
         self._feeds = Feeds(graph, Feeder(Site(backend, threads, Guard())))  # Feeding waits for no submitted work.
         self._queue = Queue()
         self._links = Links(graph._guard, keeps=CompilationOption.LINK_GRAPHS in self._options)

@@ -44,7 +44,7 @@ class CudaCompiler:
         self.identity = f"{architecture}, NVRTC {nvrtc.compiler_version()}"
 
     def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
-        return legalize(value, precision)
+        return legalize(value, precision, disabled)
 
     def workspace_bytes(self, group: Group) -> int:
         y = group.scheduled

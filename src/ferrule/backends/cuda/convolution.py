@@ -38,7 +38,7 @@ class Cudnn:
     def _build(self, sizes: tuple[int, ...], workspace_bytes: int, settings: str) -> tuple[Any, list[Any]]:
         cudnn, geometry = self._cudnn, json.loads(settings)
         gives, groups, kernel = (geometry.pop(name) for name in ("gives", "groups", "kernel"))
-        operands, result, tf32 = (geometry.pop(name) for name in ("operands", "result", "tf32"))
+        operands, result, tf32, races = (geometry.pop(name) for name in ("operands", "result", "tf32", "races"))
         batch, channels, filters, *lengths = sizes
         shapes = {
             "image": [batch, channels, *lengths[: len(kernel)]],
@@ -58,7 +58,7 @@ class Cudnn:
             y = graph.conv_dgrad(loss=second, filter=first, **geometry)
         y.set_output(True).set_dim(shapes[gives]).set_stride(_channels_last(shapes[gives])).set_data_type(wanted)
         notes = cudnn.numerical_note
-        refused = [notes.REDUCED_PRECISION_REDUCTION]
+        refused = [notes.REDUCED_PRECISION_REDUCTION, *([] if races else [notes.NONDETERMINISTIC])]
         if operands == "float32" and not tf32:
             refused += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
         try:

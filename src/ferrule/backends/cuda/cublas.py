@@ -90,6 +90,7 @@ class _Product:
         operands: str,
         result: str,
         tf32: bool,
+        races: bool,
         transpose_a: bool,
         transpose_b: bool,
     ) -> None:
@@ -112,7 +113,7 @@ class _Product:
         limits = {WORKSPACE_BYTES: c_uint64(workspace_bytes)} | dict.fromkeys(ALIGNMENTS, c_uint32(alignment))
         limits |= {} if result == sums else {REDUCTIONS: c_uint32(IN_COMPUTE_TYPE)}
         preference = cublas.create(self, "MatmulPreference", (), limits)
-        wanted = GUESSES if batch * rows * columns * depth <= LARGEST_TIMED else 1
+        wanted = GUESSES if races and batch * rows * columns * depth <= LARGEST_TIMED else 1
         choices, found = (_Heuristic * wanted)(), c_int()
         problem = self.operation, self.b, self.a, self.result, self.result
         cublas.call("MatmulAlgoGetHeuristic", cublas.handle, *problem, preference, wanted, choices, byref(found))

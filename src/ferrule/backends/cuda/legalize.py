@@ -11,6 +11,7 @@ from ferrule.backends.cuda.quantized import packed_dots
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.precision import Precision
+from ferrule.core.settings import Optimization
 from ferrule.ir.attention import Attention
 from ferrule.ir.cached_attention import attend_one_by_one, cached_operands
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
@@ -32,10 +33,11 @@ FEW_QUERIES, ATTENDING_WARPS = 128, 1024  # With more queries, products over the
 UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
 
 
-def legalize(value: Value, precision: Precision) -> Value | None:
+def legalize(value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
+    races = Optimization.RACES not in disabled
     match value.op:
         case MatMul() if value.dtype.is_float:
-            return _matmul(value, precision)
+            return _matmul(value, precision, races)
         case Attention(scale) if dims.at_most(value.shape[3], FEW_QUERIES) and (operands := cached_operands(value)):
             return attend_one_by_one(scale, operands, ATTENDING_WARPS)
         case QuantizedMatMul() as op:
@@ -43,7 +45,7 @@ def legalize(value: Value, precision: Precision) -> Value | None:
         case Transpose((1, 0)):
             return _transposed(value.operands[0])
         case Convolving() as op if working_type(value.dtype) is DataType.FLOAT32 and not op.is_depthwise(value):
-            return _convolve(op, *_for_cudnn(op, value, precision))
+            return _convolve(op, *_for_cudnn(op, value, precision, races))
     return None
 
 
@@ -55,24 +57,24 @@ def _transposed(y: Value) -> Value | None:
     return None
 
 
-def _for_library(y: Value, precision: Precision) -> tuple[Arithmetic, Sequence[Value]]:
+def _for_library(y: Value, precision: Precision, races: bool) -> tuple[Arithmetic, Sequence[Value]]:
     """Tensor cores round to TF32 as they read, so a library takes such operands as they were."""
     tf32 = precision is Precision.TF32 and y.operands[0].dtype is DataType.FLOAT32
-    return Arithmetic(y.dtype, tf32), [unconverted(x) if tf32 else x for x in y.operands]
+    return Arithmetic(y.dtype, tf32, races), [unconverted(x) if tf32 else x for x in y.operands]
 
 
-def _for_cudnn(op: Convolving, y: Value, precision: Precision) -> tuple[Arithmetic, Sequence[Value]]:
+def _for_cudnn(op: Convolving, y: Value, precision: Precision, races: bool) -> tuple[Arithmetic, Sequence[Value]]:
     """Few of its engines give float32 from 16-bit operands, and those for a weight's gradient are slow. TF32 holds
     any 16-bit float exactly, and serves instead."""
     aligned = op.groups == 1 and all(x.shape[1] % ALIGNED == 0 for x in (y, y.operands[0]))
     if y.dtype is y.operands[0].dtype or (aligned and not isinstance(op, WeightGradient)):
-        return _for_library(y, precision)
-    return Arithmetic(y.dtype, tf32=True), list(map(widened, y.operands))
+        return _for_library(y, precision, races)
+    return Arithmetic(y.dtype, tf32=True, races=races), list(map(widened, y.operands))
 
 
-def _matmul(y: Value, precision: Precision) -> Value | None:
+def _matmul(y: Value, precision: Precision, races: bool) -> Value | None:
     a, b = y.operands
-    arithmetic, operands = _for_library(y, precision)
+    arithmetic, operands = _for_library(y, precision, races)
     results, depth = dims.bound(y.size), dims.bound(a.shape[-1])
     on_tensor_cores = arithmetic.tf32 or (a.dtype.itemsize == 2 and dims.bound(a.shape[-2]) > FEW_ROWS)
     most = SMALL_NARROW_PRODUCT if on_tensor_cores else SMALL_PRODUCT

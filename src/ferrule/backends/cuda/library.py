@@ -28,13 +28,14 @@ class LibraryCall(Scheduled):
 @dataclass(frozen=True)
 class Arithmetic:
     """The type of a product's result, and whether the library may round float32 operands to TF32. Sums are always
-    in the operands' working type."""
+    in the operands' working type. With `races`, the fastest algorithm wins, and may add in any order."""
 
     result: DataType
     tf32: bool
+    races: bool
 
     def settings(self, y: Value) -> dict[str, Any]:
-        return {"operands": y.operands[0].dtype, "result": self.result, "tf32": self.tf32}
+        return {"operands": y.operands[0].dtype, "result": self.result, "tf32": self.tf32, "races": self.races}
 
 
 def _bytes_touched(y: Value) -> int:
