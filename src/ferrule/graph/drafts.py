@@ -19,10 +19,10 @@ from ferrule.ir.value import Value, originating
 from ferrule.ir.views import full
 
 if TYPE_CHECKING:
-    from ferrule.graph.training import TrainingGraph
+    from ferrule.graph.stepping import Stepper
 
 
-def step(training: TrainingGraph) -> Draft:
+def step(training: Stepper) -> Draft:
     draft = _forward(training, training._outputs)
     of_weights, of_tensors = _backward(training, draft)
     training._updater.lower(draft.lowering, _reached(of_weights))
@@ -30,7 +30,7 @@ def step(training: TrainingGraph) -> Draft:
     return draft
 
 
-def accumulation(training: TrainingGraph) -> Draft:
+def accumulation(training: Stepper) -> Draft:
     draft = _forward_of_parts(training)
     of_weights, of_tensors = _backward(training, draft)
     training._accumulator.lower_addition(draft, _reached(of_weights))
@@ -38,7 +38,7 @@ def accumulation(training: TrainingGraph) -> Draft:
     return draft
 
 
-def halves(training: TrainingGraph, seeds: Seeds) -> Draft:
+def halves(training: Stepper, seeds: Seeds) -> Draft:
     """An accumulation that pauses before its backward pass, to be given the gradients of `seeds`."""
     draft = _forward_of_parts(training)
     inputs = lower_seeds(draft, seeds)
@@ -48,7 +48,7 @@ def halves(training: TrainingGraph, seeds: Seeds) -> Draft:
     return draft
 
 
-def update(training: TrainingGraph, reached: Sequence[Weight]) -> Draft:
+def update(training: Stepper, reached: Sequence[Weight]) -> Draft:
     draft, trained = Draft(training._lowering(training=True), {}), _trained(training)
     means = training._accumulator.lower_means(draft.lowering, reached)
     training._updater.lower(draft.lowering, {weight: mean for weight, mean in means.items() if weight in trained})
@@ -56,7 +56,7 @@ def update(training: TrainingGraph, reached: Sequence[Weight]) -> Draft:
     return draft
 
 
-def gradients(training: TrainingGraph) -> Draft:
+def gradients(training: Stepper) -> Draft:
     draft = _forward(training, {} if training._loss is None else {"loss": training._loss}, changing=False)
     scaling = training._updater.scaling
     limit = draft.lowering.state(scaling.limit) if scaling else None
@@ -68,16 +68,16 @@ def gradients(training: TrainingGraph) -> Draft:
     return draft
 
 
-def evaluation(training: TrainingGraph) -> Draft:
+def evaluation(training: Stepper) -> Draft:
     scalars = {name: training._outputs[name] for name in training._scalars()}
     return training._forward(training._lowering(training=False), scalars, changing=False)
 
 
-def forward_trial(training: TrainingGraph) -> Draft:
+def forward_trial(training: Stepper) -> Draft:
     return _forward(training, training._outputs).trial()
 
 
-def trial(training: TrainingGraph, seeds: Seeds, updates: bool) -> Draft:
+def trial(training: Stepper, seeds: Seeds, updates: bool) -> Draft:
     """Looks for a NaN in both passes, given the gradients of `seeds` as inputs, and if it `updates` in that too.
 
     The loss is never scaled up, so that what overflows here is no fault of the scale's.
@@ -92,7 +92,7 @@ def trial(training: TrainingGraph, seeds: Seeds, updates: bool) -> Draft:
     return draft.trial()
 
 
-def observed_tensors(training: TrainingGraph) -> list[Tensor]:
+def observed_tensors(training: Stepper) -> list[Tensor]:
     """Those whose gradients a backward pass gives, beside the weights'."""
     graph = training.graph
     tensors = [graph._inputs[name] for name in (*training._links.sources, *training._feeds.trained)]
@@ -103,13 +103,13 @@ def observed_tensors(training: TrainingGraph) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.dtype.is_float]
 
 
-def _forward(training: TrainingGraph, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
+def _forward(training: Stepper, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
     lowering = training._lowering(training=True)
     lowering.mark(watched=observed_tensors(training), stopped=training._stopped)
     return training._forward(lowering, outputs, changing=changing)
 
 
-def _forward_of_parts(training: TrainingGraph) -> Draft:
+def _forward_of_parts(training: Stepper) -> Draft:
     draft = _forward(training, training._outputs)
     if training._updater.scaling:
         guard_statistics(draft.lowering)
@@ -117,7 +117,7 @@ def _forward_of_parts(training: TrainingGraph) -> Draft:
 
 
 def _backward(
-    training: TrainingGraph,
+    training: Stepper,
     draft: Draft,
     given: Iterable[tuple[str, Value]] = (),
     *,
@@ -152,7 +152,7 @@ def _seeds(loss: Tensor | None, draft: Draft, given: list[tuple[str, Value]]) ->
     return seeds
 
 
-def _trained(training: TrainingGraph) -> set[Weight]:
+def _trained(training: Stepper) -> set[Weight]:
     left_out = {x._node.name for x in training._stopped if x._node.operation in ("input", "parameter")}
     if training._chosen is not None:
         left_out |= training.graph._parameters.keys() - training._chosen
