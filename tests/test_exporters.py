@@ -1,6 +1,7 @@
 """Small modules through both of PyTorch's exporters: what they take apart is put together again."""
 
 import copy
+import gc
 import math
 import tracemalloc
 import warnings
@@ -154,11 +155,11 @@ def test_new_lengths_in_a_bucket_compile_nothing_and_take_no_memory(exported, mo
     try:
         for length in range(257, 512):
             (result,) = inference.execute(batch(length, 1)).values()
-            held.append(tracemalloc.get_traced_memory()[0] - np.asarray(result).nbytes)
+            if length in (384, 511):  # By the first, each new size takes the place of an old one in the table.
+                gc.collect()  # It also empties Python's lists of free objects.
+                held.append(tracemalloc.get_traced_memory()[0] - np.asarray(result).nbytes)
     finally:
         tracemalloc.stop()
     assert inference.device_memory_size == reserved
-    # Once the table of exact sizes is full, each new one takes the place of an old one.
-    full = executable.MOST_CALLS
-    assert max(held[-full:]) - max(held[full : 2 * full]) < (held[full] - held[0]) / 4
+    assert held[1] - held[0] < held[0] / 10, held
     assert_close(result, module(*map(torch.from_numpy, batch(511, 1).values())))

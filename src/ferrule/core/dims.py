@@ -16,7 +16,8 @@ from functools import cached_property, lru_cache
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-from ferrule.core.errors import DataTypeError
+from ferrule.core.errors import DataTypeError, ShapeError
+from ferrule.core.limits import MOST_FACTORS
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
@@ -56,6 +57,7 @@ class Compound(Atom):
 
     def __new__(cls, function: str, a: Dim, b: Dim, interval: Interval) -> Compound:
         self = super().__new__(cls, f"{function}({_identity(a)},{_identity(b)})")
+        _check_formula(len(self) // 10)  # A factor's text is longer than that.
         self.function, self.operands, self.interval = function, (a, b), interval
         self.symbols = symbols_of(a) | symbols_of(b)
         return self
@@ -88,6 +90,7 @@ class Symbolic:
             return self._with_foreign(operator.mul, other)
         if isinstance(other, int) and other:
             return self if other == 1 else Symbolic({atoms: factor * other for atoms, factor in self.terms.items()})
+        _check_formula(_factors(self) * _factors(other))
         return _polynomial(
             (tuple(sorted(left + right)), a * b)
             for left, a in self.terms.items()
@@ -124,6 +127,7 @@ class Symbolic:
 
     def __pow__(self, exponent: int) -> Dim:
         if isinstance(exponent, Integral) and int(exponent) >= 0:
+            _check_formula(int(exponent))
             return product([self] * int(exponent))
         return self._needs_value(exponent)
 
@@ -175,6 +179,16 @@ Shape: TypeAlias = tuple[Dim, ...]
 def _identity(dim: Dim) -> str:
     """Text that tells `dim` from every other, which its `repr` does not: that leaves out ranges."""
     return "+".join("*".join((str(factor), *atoms)) for atoms, factor in terms_of(dim).items())
+
+
+def _factors(dim: Dim) -> int:
+    return len(terms := terms_of(dim)) + sum(map(len, terms))
+
+
+def _check_formula(factors: int) -> None:
+    """A few operations can double a formula again and again."""
+    if factors > MOST_FACTORS:
+        raise ShapeError(f"the formula for a size would have more than {MOST_FACTORS:,} factors, which is the limit.")
 
 
 def _show(atom: Atom) -> str:
@@ -354,6 +368,8 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 FUNCTIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
+OF_NUMBERS: Mapping[str, Callable[[int, int], int]] = {"floordiv": lambda n, d: n // max(d, 1), "min": min, "max": max}
+"""The same without the caches, which every new size would add to."""
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
@@ -377,7 +393,8 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
 
     def value(atom: Atom) -> Any:
         if isinstance(atom, Compound):
-            return FUNCTIONS[atom.function](*(evaluate(operand, sizes) for operand in atom.operands))
+            a, b = atom.operands
+            return OF_NUMBERS[atom.function](evaluate(a, sizes), evaluate(b, sizes))
         assert isinstance(atom, Symbol)
         return sizes[atom.name]
 

@@ -7,6 +7,7 @@ from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType, Number
 from ferrule.core.errors import DataTypeError, ShapeError
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Axes, Length
 from ferrule.ir import elementwise as each
 from ferrule.ir import random, reductions, views
 from ferrule.ir.autodiff import gradients_of_sum, or_zeros
@@ -67,13 +68,13 @@ def _transpose(context: Context, x: Value, *, axes: tuple[int, ...]) -> Value:
 
 
 @operation("reduce")
-def _reduce(context: Context, x: Value, *, function: str, axes: tuple[int, ...], keepdims: bool) -> Value:
+def _reduce(context: Context, x: Value, *, function: str, axes: Axes, keepdims: bool) -> Value:
     result = reductions.BY_NAME[function](x, axes)
     return result if keepdims else views.squeeze(result, axes)
 
 
 @operation("variance")
-def _variance(context: Context, x: Value, *, axes: tuple[int, ...], ddof: int, root: bool, keepdims: bool) -> Value:
+def _variance(context: Context, x: Value, *, axes: Axes, ddof: int, root: bool, keepdims: bool) -> Value:
     wide = each.as_float(x)
     centred = wide - reductions.mean(wide, axes)
     result = reductions.total(centred * centred, axes) / dims.maximum(reductions.count(x, axes) - ddof, 0)
@@ -98,10 +99,10 @@ def _size(context: Context, *, size: Dim) -> Value:
 
 
 @operation("arange")
-def _arange(context: Context, *, length: Dim) -> Value:
+def _arange(context: Context, *, length: Length) -> Value:
     return Iota(length, DataType.INT64)()
 
 
 @operation("random")
-def _random(context: Context, *, distribution: str, shape: Shape) -> Value:
+def _random(context: Context, *, distribution: str, shape: tuple[Length, ...]) -> Value:
     return {"uniform": random.uniform, "normal": random.normal}[distribution](context.random_key(), shape)

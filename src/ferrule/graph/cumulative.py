@@ -1,8 +1,11 @@
 """NumPy's running sums and products. Booleans and integers are taken as int64."""
 
+from typing import Literal
+
 from ferrule.core.arguments import flag
 from ferrule.core.dtypes import working_type
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Axis
 from ferrule.graph.tensor import Tensor, along, apply
 from ferrule.ir import elementwise as each
 from ferrule.ir.joining import section, with_length
@@ -32,7 +35,7 @@ def prod(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tenso
 
 
 @operation("running")
-def _running(context: Context, x: Value, *, function: str, axis: int) -> Value:
+def _running(context: Context, x: Value, *, function: Literal["cumsum", "cumprod", "prod"], axis: Axis) -> Value:
     dtype = total_type(x.dtype)
     x, length = each.cast(x, working_type(dtype)), x.shape[axis]
     if function == "cumsum":

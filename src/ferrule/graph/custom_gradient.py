@@ -13,6 +13,7 @@ from ferrule.graph.configured import call
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import Node
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Count
 from ferrule.graph.tensor import Tensor, apply, apply_many, graph_of, tensors
 from ferrule.ir.custom_gradient import CustomGradient, StandIn, results_of
 from ferrule.ir.elementwise import cast
@@ -96,7 +97,7 @@ def _stand_in(context: Context, y: Value, *, role: str) -> Value:
 
 
 @operation("custom_gradient")
-def _custom_gradient(context: Context, *operands: Value, captures: bool, count: int = 1) -> tuple[Value, ...]:
+def _custom_gradient(context: Context, *operands: Value, captures: bool, count: Count = 1) -> tuple[Value, ...]:
     """After the results and their two kinds of stand-ins come pairs of a source and its gradient."""
     ys, sources, gradients = operands[: 3 * count], operands[3 * count :: 2], operands[3 * count + 1 :: 2]
     return results_of(CustomGradient(count, captures)(*ys, *sources, *map(fitted, gradients, sources)))

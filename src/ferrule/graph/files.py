@@ -11,9 +11,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ferrule.core.arguments import integer
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import FerruleError, FileAccessError, FileFormatError, blaming
+from ferrule.core.errors import CompilerError, FerruleError, FileAccessError, FileFormatError, OutOfMemoryError, blaming
 from ferrule.core.files import accessing, replacing
+from ferrule.core.limits import check_nesting
 from ferrule.quantization.array import QuantizedArray, from_description
 
 FORMAT_VERSION = 1
@@ -73,7 +75,8 @@ def _verified(metadata: Mapping[str, str], arrays: Arrays) -> dict[str, Any]:
         raise FileFormatError("the file is damaged: its description does not match its checksum.")
     with _interpreting():
         description: dict[str, Any] = json.loads(metadata["ferrule"])
-        if description["version"] > FORMAT_VERSION:
+        check_nesting(description)
+        if integer("version", description["version"], least=1) > FORMAT_VERSION:
             raise FileFormatError(
                 f"the file has format version {description['version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade Ferrule."
@@ -96,6 +99,8 @@ def _interpreting() -> Iterator[None]:
         yield
     except FileFormatError:
         raise
+    except MemoryError as error:
+        raise OutOfMemoryError("the host has no room for what the file describes.") from error
     except (
         FerruleError,
         LookupError,
@@ -103,8 +108,10 @@ def _interpreting() -> Iterator[None]:
         ValueError,
         ArithmeticError,
         AttributeError,
+        AssertionError,
         StopIteration,
-        RecursionError,
+        RuntimeError,
+        CompilerError,
     ) as error:
         raise FileFormatError(f"the file's description is not valid ({type(error).__name__}: {error}).") from error
 

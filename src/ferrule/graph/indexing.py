@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
 
 from ferrule.core import dims
 from ferrule.core.arguments import integer
@@ -15,6 +15,7 @@ from ferrule.ir.value import Requirement, Value
 from ferrule.ir.views import Slice, require, squeeze
 
 Bound = Dim | None
+Step = Annotated[int, lambda step, rank: step != 0]
 
 
 def subscript(x: Tensor, index: Any) -> Tensor:
@@ -74,7 +75,7 @@ def _range(start: Bound, stop: Bound, step: int, extent: Dim) -> tuple[Dim, Dim]
 
 
 @operation("slice")
-def _slice(context: Context, x: Value, *, items: tuple[Dim | tuple[Bound, Bound, int], ...]) -> Value:
+def _slice(context: Context, x: Value, *, items: tuple[Dim | tuple[Bound, Bound, Step], ...]) -> Value:
     """An item for each axis: a position, which drops the axis, or (start, stop, step)."""
     starts, steps, shape, dropped = [], [], [], []
     for axis, (item, extent) in enumerate(zip(items, x.shape, strict=True)):

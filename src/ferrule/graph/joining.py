@@ -12,6 +12,7 @@ from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Axis, Length
 from ferrule.graph.tensor import Tensor, along, apply, apply_many, lengths, tensors
 from ferrule.ir import joining
 from ferrule.ir.value import Value, equality
@@ -74,6 +75,6 @@ def _stack(context: Context, *parts: Value, axis: int) -> Value:
 
 
 @operation("split")
-def _split(context: Context, x: Value, *, lengths: Shape, axis: int) -> tuple[Value, ...]:
+def _split(context: Context, x: Value, *, lengths: tuple[Length, ...], axis: Axis) -> tuple[Value, ...]:
     message = f"cannot split axis {axis} of shape {x.shape} into lengths {lengths}, which must add up to all of it."
     return joining.sections(require(x, equality(sum(lengths), x.shape[axis], message)), axis, lengths)

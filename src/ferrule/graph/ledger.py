@@ -12,6 +12,7 @@ from ferrule.core.arguments import text
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.core.limits import check_shape
 from ferrule.graph.initializers import first_values
 from ferrule.graph.lowering import result_types
 from ferrule.graph.node import Call, Node
@@ -25,6 +26,8 @@ from ferrule.runtime.storage import Storage
 if TYPE_CHECKING:
     from ferrule.graph.graph import Graph
     from ferrule.graph.layer import Layer
+
+DEEPEST_BLOCK = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +126,9 @@ class Ledger:
         return node.results[0]
 
     def _enter(self, node: Node) -> None:
+        with blaming(node.label):
+            for result in node.results:
+                check_shape(result.shape)
         node.number, node.stream, node.call = len(self._nodes), len(self._nodes) + self._skipped_streams, self._call
         self._nodes.append(node)
 
@@ -139,7 +145,7 @@ class Ledger:
 
     def _reserve_names(self, names: Iterable[str]) -> None:
         """Keep layers that are added later clear of each of `names`, and of the blocks that it lies in."""
-        paths = (name.split(".") for name in dict.fromkeys(names))
+        paths = (name.split(".", DEEPEST_BLOCK) for name in dict.fromkeys(names))
         self._layer_names |= {".".join(path[:length]): None for path in paths for length in range(len(path) + 1)}
 
     def _new_slot(self, name: str, shape: Sequence[Dim], dtype: DataType | str, init: Any) -> Slot:

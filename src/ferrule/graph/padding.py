@@ -1,15 +1,16 @@
 """NumPy's `pad`."""
 
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ferrule.core.arguments import integer
-from ferrule.core.dims import Dim, Symbolic
+from ferrule.core.dims import Symbolic
 from ferrule.core.dtypes import Number
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Length
 from ferrule.graph.tensor import Tensor, apply, tensor
 from ferrule.ir import views
 from ferrule.ir.joining import mirror
@@ -51,7 +52,14 @@ def fill_number(name: str, value: object) -> Number:
 
 
 @operation("pad")
-def _pad(context: Context, x: Value, *, widths: tuple[tuple[Dim, Dim], ...], mode: str, value: Number) -> Value:
+def _pad(
+    context: Context,
+    x: Value,
+    *,
+    widths: tuple[tuple[Length, Length], ...],
+    mode: Literal["constant", "reflect", "symmetric"],
+    value: Number,
+) -> Value:
     if mode == "constant":
         if not x.dtype.is_float and value % 1 != 0:
             raise DataTypeError(f"cannot pad {x.type} with {value}, which is not a whole number.")

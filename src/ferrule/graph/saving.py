@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from ferrule.core import dims
-from ferrule.core.arguments import integer
+from ferrule.core.arguments import flag, integer, text
 from ferrule.core.dims import Symbolic
 from ferrule.core.errors import ArgumentError, DataTypeError, FileFormatError
+from ferrule.core.limits import check_node_count
 from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import Call, Node
 from ferrule.graph.operations import REVIVERS, is_operation
+from ferrule.graph.parameters import Weight
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
+from ferrule.graph.setting_types import check_settings
 from ferrule.graph.tensor import Tensor
 
 IMPORTED = ("aliases", "literal", "fixed")
@@ -44,11 +47,12 @@ def reference(tensor: Tensor) -> list[int]:
 
 
 def referent(graph: Graph, place: list[int]) -> Tensor:
-    node, result = place
+    node, result = (integer("a reference", number, least=0) for number in place)
     return graph._nodes[node].results[result]
 
 
 def describe_graph(graph: Graph) -> tuple[dict[str, Any], Arrays]:
+    check_node_count(len(graph._nodes))
     arrays: Arrays = {}
     layers = {id(layer): number for number, layer in enumerate(graph.layers)}
     calls = {None: None} | {call: number for number, call in enumerate(graph._calls)}
@@ -110,9 +114,10 @@ def kernel_classes(kernels: Any) -> dict[str, type]:
 
 def rebuild_graph(description: Mapping[str, Any], arrays: Arrays, classes: Mapping[str, type]) -> Graph:
     saved = description["graph"]
-    graph = Graph(seed=saved["seed"], dtype=saved["dtype"])
+    check_node_count(len(saved["nodes"]))
+    graph = Graph(seed=integer("seed", saved["seed"]), dtype=saved["dtype"])
     for number, record in enumerate(saved["nodes"]):
-        with graph._within(record["name"], record.get("training", True)):
+        with graph._within(_name(record), flag("training", record.get("training", True))):
             _rebuild_node(graph, record, arrays, f"{PRIVATE}node/{number}", classes)
         if len(graph._nodes) != number + 1:
             raise FileFormatError(f"node {number} of the file's description is not valid.")
@@ -124,21 +129,41 @@ def rebuild_graph(description: Mapping[str, Any], arrays: Arrays, classes: Mappi
         graph._label(name, referent(graph, place))
     _rebuild_calls(graph, saved.get("calls", ()), saved.get("layers", ()))
     for node, record in zip(graph._nodes, saved["nodes"], strict=True):
-        node.stream = integer("stream", record.get("stream", node.number), least=0)
+        node.stream = integer("stream", record.get("stream", node.number), least=0) % 2**64
         node.call = graph._calls[record["call"]] if "call" in record else None
     graph._settle_streams()
     graph._reserve_names(node.name for node in graph._nodes)
     return graph
 
 
+def _name(record: Mapping[str, Any]) -> str:
+    """That of a node or a call, which may be empty."""
+    return "" if record["name"] == "" else text("name", record["name"])
+
+
 def _rebuild_calls(graph: Graph, calls: Sequence[Mapping[str, Any]], layers: Sequence[Mapping[str, Any]]) -> None:
     made: dict[int, RecordedLayer] = {}
     for record in calls:
-        layer = made.setdefault(record["layer"], RecordedLayer(name=record["name"], **layers[record["layer"]]))
+        saved, name = layers[record["layer"]], _name(record)
+        kind, debugged = text("kind", saved["kind"]), flag("debugged", saved["debugged"])
+        label = saved["label"] if saved["label"] in (None, "") else text("label", saved["label"])
+        layer = made.setdefault(record["layer"], RecordedLayer(kind, name, label, debugged))
         sources, results = (tuple(referent(graph, place) for place in record[key]) for key in ("sources", "results"))
         parent = None if record["parent"] is None else graph._calls[record["parent"]]
-        graph._calls.append(Call(layer, record["name"], parent, sources))
+        graph._calls.append(Call(layer, name, parent, sources))
         graph._end_call(graph._calls[-1], results)
+
+
+def _rebuild_weight(graph: Graph, record: Mapping[str, Any], array: Any) -> Weight:
+    dtype = record.get("dtype") or array.dtype.name
+    weight = graph._new_weight(record["name"], array.shape, 0, dtype, flag("statistic", record["statistic"]))
+    weight.write(weight.checked(array) if "dtype" in record else array)
+    weight.frozen = flag("frozen", record["frozen"])
+    weight.literal, weight.fixed = (flag(key, record.get(key, False)) for key in ("literal", "fixed"))
+    weight.aliases = tuple(text("an alias", alias) for alias in record.get("aliases", ()))
+    if weight.literal and math.prod(array.shape) != 1:
+        raise FileFormatError(f"the parameter {weight.name!r} is said to be one number, but has shape {array.shape}.")
+    return weight
 
 
 def _rebuild_node(
@@ -150,14 +175,7 @@ def _rebuild_node(
             steps = record.get("sequence_lengths")
             graph.input(name, TensorDescriptor(decode(record["shape"]), record["dtype"], sequence_lengths=steps))
         case "parameter":
-            array = arrays[name]
-            weight = graph._new_weight(
-                name, array.shape, 0, record.get("dtype") or array.dtype.name, record["statistic"]
-            )
-            weight.write(weight.checked(array) if "dtype" in record else array)
-            weight.frozen = record["frozen"]
-            vars(weight).update({key: decode(record[key]) for key in IMPORTED if key in record})
-            graph._adopt_weight(weight)
+            graph._adopt_weight(_rebuild_weight(graph, record, arrays[name]))
         case "state":
             array = arrays[key]
             graph.state(name, record["shape"], array.dtype.name, array if array.ndim else array.item())
@@ -166,7 +184,9 @@ def _rebuild_node(
         case operation if is_operation(operation):
             settings = {name: decode(setting) for name, setting in record["settings"].items()}
             revived = REVIVERS[operation](settings, classes) if operation in REVIVERS else settings
-            graph._apply(operation, [referent(graph, place) for place in record["sources"]], revived)
+            sources = [referent(graph, place) for place in record["sources"]]
+            check_settings(operation, revived, sources[0].ndim if sources else 0)
+            graph._apply(operation, sources, revived)
         case operation:
             raise FileFormatError(
                 f"the file uses the operation {operation!r}, which this release lacks. Upgrade Ferrule."

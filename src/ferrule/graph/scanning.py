@@ -7,13 +7,14 @@ from ferrule.core import dims
 from ferrule.core.errors import UnsupportedError
 from ferrule.graph.node import nodes_behind
 from ferrule.graph.operations import OPERATIONS, Context, operation
+from ferrule.graph.setting_types import Count, Natural, check_settings
 from ferrule.graph.tensor import Tensor, apply_many
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.scan import scan
 from ferrule.ir.value import Value, ancestry
 from ferrule.ir.views import assume_shape
 
-Step = tuple[str, tuple[int, ...], tuple[tuple[str, Any], ...]]
+Step = tuple[str, tuple[Natural, ...], tuple[tuple[str, Any], ...]]
 """An operation, its sources and its settings. Tensors are numbered: the scan's sources, then each step's results."""
 
 
@@ -51,13 +52,19 @@ def _is_conditional(x: Value) -> bool:
 
 @operation("scan")
 def _scan(
-    context: Context, *sources: Value, states: int, sequences: int, steps: tuple[Step, ...], results: tuple[int, ...]
+    context: Context,
+    *sources: Value,
+    states: Natural,
+    sequences: Count,
+    steps: tuple[Step, ...],
+    results: tuple[Natural, ...],
 ) -> tuple[Value, ...]:
     first, walked, shared = sources[:states], sources[states : states + sequences], sources[states + sequences :]
 
     def step(carries: list[Value], elements: list[Value]) -> tuple[list[Value], list[Value]]:
         values = [*carries, *elements, *shared]
         for name, read, settings in steps:
+            check_settings(name, dict(settings), values[read[0]].ndim)
             made = OPERATIONS[name](context, *(values[number] for number in read), **dict(settings))
             values += made if isinstance(made, tuple) else [made]
         outputs = [values[number] for number in results]

@@ -5,10 +5,11 @@ from typing import Any
 
 from ferrule.core import dims
 from ferrule.core.arguments import axes_of, integer
-from ferrule.core.dims import Dim, Shape, Symbolic
+from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Axis, Length
 from ferrule.graph.tensor import Axes, Tensor, along, apply, elementwise, lengths, tensor, tensors
 from ferrule.ir import joining, resampling, views
 from ferrule.ir.value import Value
@@ -137,17 +138,17 @@ def _diagonals(x: Tensor, k: Dim) -> Tensor:
 
 
 @operation("broadcast")
-def _broadcast(context: Context, x: Value, *, shape: Shape) -> Value:
+def _broadcast(context: Context, x: Value, *, shape: tuple[Length, ...]) -> Value:
     return views.broadcast(x, shape)
 
 
 @operation("repeat")
-def _repeat(context: Context, x: Value, *, times: Dim, axis: int) -> Value:
+def _repeat(context: Context, x: Value, *, times: Length, axis: Axis) -> Value:
     return resampling.repeat(x, axis, times)
 
 
 @operation("rotate")
-def _rotate(context: Context, x: Value, *, cut: Dim, axis: int) -> Value:
+def _rotate(context: Context, x: Value, *, cut: Dim, axis: Axis) -> Value:
     """The elements from `cut` on, and then those before it."""
     cut = dims.minimum(dims.maximum(cut, 0), x.shape[axis])  # A remainder of an empty named axis may be anything.
     head, tail = joining.sections(x, axis, (cut, x.shape[axis] - cut))

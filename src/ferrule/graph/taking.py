@@ -9,6 +9,7 @@ from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, check_convertible
 from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Axes, Axis, Natural
 from ferrule.graph.tensor import Tensor, along, apply
 from ferrule.ir import indexing
 from ferrule.ir.checks import CheckRange
@@ -54,7 +55,7 @@ def as_indices(x: Tensor, indices: Any, axis: int) -> Tensor:
 
 
 @operation("update_slice")
-def _update_slice(context: Context, x: Value, new: Value, start: Value, *, axis: int) -> Value:
+def _update_slice(context: Context, x: Value, new: Value, start: Value, *, axis: Axis) -> Value:
     if not start.dtype.is_integer or start.size != 1:
         raise DataTypeError(f"start must be one integer, but is {start.type}.")
     check_convertible(new.dtype, x.dtype)
@@ -66,7 +67,7 @@ def _update_slice(context: Context, x: Value, new: Value, start: Value, *, axis:
 
 
 @operation("take")
-def _take(context: Context, x: Value, *indices: Value, axes: tuple[int, ...], destination: int) -> Value:
+def _take(context: Context, x: Value, *indices: Value, axes: Axes, destination: Natural) -> Value:
     """`indices` broadcast together and index `axes`. Their shape goes after `destination` of the other axes."""
     extents = [x.shape[axis] for axis in axes]
     position, *later = aligned(
@@ -85,7 +86,7 @@ def _take(context: Context, x: Value, *indices: Value, axes: tuple[int, ...], de
 
 
 @operation("take_along_axis")
-def _take_along_axis(context: Context, x: Value, indices: Value, *, axis: int) -> Value:
+def _take_along_axis(context: Context, x: Value, indices: Value, *, axis: Axis) -> Value:
     if indices.ndim != x.ndim:
         raise ShapeError(f"the indices have shape {indices.shape}, but must have as many axes as the input {x.shape}.")
     shape = common_shape(with_length(x.shape, axis, 1), with_length(indices.shape, axis, 1))

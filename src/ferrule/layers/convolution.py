@@ -10,13 +10,24 @@ from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.initializers import by_fan_in
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Count, Natural
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir import convolution
 from ferrule.ir.elementwise import cast
 from ferrule.ir.value import Value
 from ferrule.ir.views import reshape
 from ferrule.ir.windows import Slide
-from ferrule.layers.sliding import AxisSettings, Padding, PerAxis, axis_settings, checked_padding, per_axis, spread
+from ferrule.layers.sliding import (
+    AxisSettings,
+    Counts,
+    Padding,
+    PerAxis,
+    Sides,
+    axis_settings,
+    checked_padding,
+    per_axis,
+    spread,
+)
 from ferrule.layers.sources import fixed_length, floats
 
 
@@ -116,7 +127,9 @@ def _with_bias(y: Value, bias: list[Value]) -> Value:
 
 
 @operation("convolution")
-def _convolution(context: Context, *sources: Value, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
+def _convolution(
+    context: Context, *sources: Value, stride: Counts, padding: Sides, dilation: Counts, groups: Count
+) -> Value:
     dtype, (x, weight, *bias) = floats(*sources)
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups != 0:
         raise ShapeError(f"weights {weight.shape} in {groups} groups do not fit input {x.shape}.")
@@ -126,7 +139,13 @@ def _convolution(context: Context, *sources: Value, stride: Any, padding: Any, d
 
 @operation("transposed_convolution")
 def _transposed_convolution(
-    context: Context, *sources: Value, stride: Any, padding: Any, dilation: Any, groups: int, output_padding: Any
+    context: Context,
+    *sources: Value,
+    stride: Counts,
+    padding: Sides,
+    dilation: Counts,
+    groups: Count,
+    output_padding: Natural | tuple[Natural, ...],
 ) -> Value:
     dtype, (x, weight, *bias) = floats(*sources)
     if x.shape[1] != weight.shape[0] or weight.shape[0] % groups != 0:

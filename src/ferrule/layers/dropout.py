@@ -3,6 +3,7 @@
 from ferrule.core.arguments import integer, number
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Rate
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir import random
 from ferrule.ir.elementwise import cast, where
@@ -29,7 +30,7 @@ class Dropout(Layer):
 
 
 @operation("dropout")
-def dropout(context: Context, x: Value, *, rate: float, seed: int | None = None) -> Value:
+def dropout(context: Context, x: Value, *, rate: Rate, seed: int | None = None) -> Value:
     dtype, (wide,) = floats(x)
     if not (context.training and rate):
         return x

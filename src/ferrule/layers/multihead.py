@@ -11,6 +11,7 @@ from ferrule.core.errors import ShapeError
 from ferrule.graph.initializers import by_fan_in
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Count, Rate
 from ferrule.graph.tensor import Tensor, apply, tensors
 from ferrule.ir.elementwise import cast
 from ferrule.ir.joining import concatenate
@@ -130,10 +131,10 @@ def _multihead_attention(
     v: Value,
     *others: Value,
     optional: tuple[str, ...],
-    heads: int,
+    heads: Count,
     causal: bool,
     zero_attention: bool,
-    dropout: float,
+    dropout: Rate,
 ) -> Value:
     """Attention between projected (batch, length, features). `optional` names the `others`."""
     given = dict(zip(optional, others, strict=True))

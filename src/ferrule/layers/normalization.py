@@ -8,6 +8,7 @@ from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
+from ferrule.graph.setting_types import Axis, Count
 from ferrule.graph.tensor import Tensor, apply, tensor
 from ferrule.ir.elementwise import cast
 from ferrule.ir.normalization import GroupNormalize, Normalize, RMSNormalize, moments, normalized
@@ -200,13 +201,13 @@ def _instance_normalization(context: Context, *sources: Value, epsilon: float) -
 
 
 @operation("group_normalization")
-def _group_normalization(context: Context, *sources: Value, groups: int, epsilon: float) -> Value:
+def _group_normalization(context: Context, *sources: Value, groups: Count, epsilon: float) -> Value:
     dtype, (x, *affine) = floats(*sources)
     return cast(GroupNormalize(groups, epsilon)(x, *_gain_and_bias(x, affine, _per_channel(x))), dtype)
 
 
 @operation("layer_normalization")
-def _layer_normalization(context: Context, *sources: Value, axis: int, epsilon: float) -> Value:
+def _layer_normalization(context: Context, *sources: Value, axis: Axis, epsilon: float) -> Value:
     dtype, (x, *affine) = floats(*sources)
     gain, bias = _gain_and_bias(x, affine, (1,) * axis + x.shape[axis:])
     return cast(Normalize(tuple(range(axis, x.ndim)), epsilon)(x, gain, bias), dtype)

@@ -1,7 +1,6 @@
 """Pooling."""
 
 from enum import auto
-from typing import Any
 
 from ferrule.core import dims
 from ferrule.core.arguments import Choice, flag
@@ -12,7 +11,7 @@ from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir import elementwise as each
 from ferrule.ir.pooling import MaxPool, average_pool, window_sums
 from ferrule.ir.value import Value
-from ferrule.layers.sliding import Padding, PerAxis, axis_settings, checked_padding, per_axis
+from ferrule.layers.sliding import Counts, Padding, PerAxis, Sides, axis_settings, checked_padding, per_axis
 from ferrule.layers.sources import floats
 
 
@@ -64,10 +63,10 @@ def _pooling(
     x: Value,
     *,
     type: str,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    kernel_size: Counts,
+    stride: Counts,
+    padding: Sides,
+    dilation: Counts,
     count_includes_padding: bool,
     ceil_mode: bool,
 ) -> Value:

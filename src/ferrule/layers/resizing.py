@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import auto
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
 
 from ferrule.core import dims
 from ferrule.core.arguments import Choice, flag, integer, number
@@ -13,6 +13,7 @@ from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.padding import fill_number
+from ferrule.graph.setting_types import Length
 from ferrule.graph.tensor import Tensor, apply, tensor
 from ferrule.ir.elementwise import cast
 from ferrule.ir.resampling import Interpolate, Sampling, repeat
@@ -21,6 +22,7 @@ from ferrule.ir.views import require
 from ferrule.layers.sliding import checked_padding, spatial_axes
 from ferrule.layers.sources import floats
 
+Scale = Annotated[float, lambda scale, rank: scale > 0]
 FINEST_SCALE = 10**6  # A scale is read as a fraction with at most this denominator, so that 1 / 3 means a third.
 
 
@@ -70,7 +72,15 @@ def _each(setting: Any, check: Any) -> Any:
 
 
 @operation("upsample")
-def _upsample(context: Context, x: Value, *, size: Any, scale: Any, mode: str, align_corners: bool) -> Value:
+def _upsample(
+    context: Context,
+    x: Value,
+    *,
+    size: Length | tuple[Length, ...] | None,
+    scale: Scale | tuple[Scale, ...] | None,
+    mode: str,
+    align_corners: bool,
+) -> Value:
     shape, spatial = x.shape, spatial_axes(x.shape)
     name, setting = ("size", size) if scale is None else ("scale", scale)
     targets = setting if isinstance(setting, tuple) else (setting,) * spatial

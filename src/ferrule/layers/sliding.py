@@ -1,16 +1,20 @@
 """The settings that convolution and pooling share: kernel size, stride, dilation and padding."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.graph.setting_types import Count, Length
 from ferrule.ir.windows import Slide
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
+Counts = Count | tuple[Count, ...]
+Sides = Literal["valid", "same"] | Length | tuple[Length | tuple[Length, Length], ...]
+"""With `Counts`, what the two above are once they have been checked."""
 
 
 def per_axis(name: str, setting: Any, *, least: int = 1) -> int | tuple[int, ...]:

@@ -11,6 +11,7 @@ from onnx import ModelProto
 from ferrule.core.errors import DataTypeError, FileFormatError, blaming
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import nodes_behind
+from ferrule.graph.setting_types import check_settings
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.element_types import data_type
 from ferrule.onnx.faults import validating
@@ -88,6 +89,9 @@ def _tidy(graph: Graph, names: dict[str, Tensor]) -> None:
     kept = dict.fromkeys(nodes_behind([*graph.inputs.values(), *floats, *graph.outputs.values()], {}))
     graph._nodes = []
     for node in kept:
+        if node.sources:
+            with blaming(f"node {node.label!r}"):
+                check_settings(node.operation, node.settings, node.sources[0].ndim)
         graph._enter(node)
     graph._parameters = {name: parameter for name, parameter in graph._parameters.items() if parameter._node in kept}
     graph._adopted = {key: parameter for key, parameter in graph._adopted.items() if parameter._node in kept}
