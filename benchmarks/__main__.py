@@ -2,14 +2,16 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import ferrule as fr
 from benchmarks import calls, footprint, imported, int4, steps
 from benchmarks.models import MODELS, TUNING
+from benchmarks.peers import RUNTIMES, TRAINERS, Peer
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine, Pace
 from benchmarks.workers import WorkerError
@@ -53,6 +55,18 @@ def print_rows(name: str, words: list[str], machine: Machine) -> None:
     module.print_table(rows, machine)
 
 
+def choose_peers(peers: Mapping[str, Peer], names: list[str] | None, precision: str) -> list[Peer]:
+    """Those of `peers` that are named, or else all that have the precision."""
+    able = [name for name, peer in peers.items() if precision in peer.precisions]
+    chosen = [name for name in peers if name in (names or able)]
+    if not chosen or not set(chosen) <= set(able):
+        sys.exit(f"error: for these workloads in {precision}, --peers takes {', '.join(able)}")
+    if missing := [name for name in chosen if find_spec(peers[name].package) is None]:
+        sys.exit(f"error: {missing[0]} is not installed. Install the extra `bench`, or leave it out with --peers")
+    print(f"Peers: {', '.join(f'{peers[name].name} {version(peers[name].package)}' for name in chosen)}.")
+    return [peers[name] for name in chosen]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -64,6 +78,13 @@ def main() -> None:
     )
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for both sides (default: %(default)s)")
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=TRAINERS | RUNTIMES,
+        metavar="PEER",
+        help="on a CPU, any of %(choices)s (default: all)",
+    )
     parser.add_argument("--compile", action="store_true", help="on a GPU, also try torch.compile under the CUDA graph")
     parser.add_argument(
         "--precision",
@@ -83,6 +104,8 @@ def main() -> None:
         parser.error(f"--threads must be from 1 to {usable_cores()}, the cores that this process may use")
     if options.compile and not (machine.is_gpu and set(names) & set(WORKLOADS)):
         parser.error("--compile is for the training workloads on a GPU")
+    if options.peers and (machine.is_gpu or not set(names) & {*WORKLOADS, *MODELS}):
+        parser.error("--peers is for the training workloads and the ONNX models on a CPU")
     if is_mixed and not set(names) <= set(WORKLOADS):
         parser.error(f"--precision is for the training workloads, which are {', '.join(WORKLOADS)}")
     if names[0] not in FILTERED and (unknown := [name for name in names if name not in known]):
@@ -94,10 +117,15 @@ def main() -> None:
         print_rows(names[0], names[1:], machine)
         return
     pace = steps.GPU_PACE if machine.is_gpu else steps.CPU_PACE
-    if workloads := {name: WORKLOADS[name] for name in names if name in WORKLOADS}:
-        steps.print_table(workloads, machine, pace, compiled=options.compile)
-    if chosen := {name: models[name] for name in names if name in models}:
-        imported.print_inference(chosen, machine, pace)
+    workloads, chosen = ({name: kind[name] for name in names if name in kind} for kind in (WORKLOADS, models))
+    trainers = choose_peers(TRAINERS, options.peers, machine.precision) if workloads and not machine.is_gpu else []
+    runtimes = choose_peers(RUNTIMES, options.peers, machine.precision) if chosen else []
+    if workloads and machine.is_gpu:
+        steps.print_gpu_table(workloads, machine, pace, compiled=options.compile)
+    if trainers:
+        steps.print_cpu_table(workloads, trainers, machine, pace)
+    if runtimes:
+        imported.print_inference(chosen, runtimes, machine, pace)
     for name in dict.fromkeys(names):
         if name in tables:
             tables[name].run(machine, pace)

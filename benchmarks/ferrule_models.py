@@ -7,13 +7,16 @@ import numpy as np
 import ferrule as fr
 import ferrule.onnx
 from benchmarks.ferrule_side import Training
+from benchmarks.launches import Kernel, time_kernels
 from benchmarks.models import Model, Tuning
 from benchmarks.timing import Contender, Machine
 
 
 class Inference(Contender):
     def __init__(self, path: Path, model: Model, machine: Machine) -> None:
-        self._inference = fr.InferenceGraph(ferrule.onnx.load(path), device=machine.device, threads=machine.threads)
+        self._inference = fr.InferenceGraph(
+            ferrule.onnx.load(path), device=machine.device, threads=machine.threads, precision=machine.precision
+        )
         self._inputs = model.data()
 
     def step(self) -> dict[str, fr.Array]:
@@ -21,6 +24,9 @@ class Inference(Contender):
 
     def result(self) -> np.ndarray:
         return np.asarray(next(iter(self.step().values())))
+
+    def kernels(self, seconds: float) -> list[Kernel]:
+        return time_kernels(self._inference, self._inputs, seconds)
 
 
 class FineTuning(Training):

@@ -7,6 +7,7 @@ import numpy as np
 
 import ferrule as fr
 from benchmarks import ferrule_networks
+from benchmarks.launches import Kernel, time_kernels
 from benchmarks.timing import Contender, Machine
 from benchmarks.workloads import LEARNING_RATE, LOSS_SCALE, Workload
 
@@ -43,6 +44,9 @@ class Training(Contender):
 
     def losses(self, steps: int) -> list[float]:
         return [float(self.step()) for _ in range(steps)]
+
+    def kernels(self, seconds: float) -> list[Kernel]:
+        return time_kernels(self._training, self._inputs, seconds)
 
 
 class Parts(Training):

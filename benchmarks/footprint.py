@@ -68,7 +68,6 @@ def print_memory(workloads: Mapping[str, Workload], machine: Machine) -> None:
         with TemporaryDirectory() as cache:  # Empty, so that the compiler's memory counts.
             ours = _peak_bytes("benchmarks.ferrule_side", isolated(cache), workload, machine)
         theirs = min(
-            _peak_bytes("benchmarks.torch_side", settings, workload, machine, None, workload.memory_format)
-            for settings in ALLOCATORS.values()
+            _peak_bytes("benchmarks.torch_side", settings, workload, machine) for settings in ALLOCATORS.values()
         )
         report.row(f"`{name}`", f"{ours / 2**20:.0f}", f"{theirs / 2**20:.0f}", f"{ours / theirs:.2f}")

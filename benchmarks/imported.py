@@ -1,38 +1,62 @@
 """The tables of models that come as ONNX files: inference, fine-tuning, and the time to the first result."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks import report
+from benchmarks import report, standings
 from benchmarks.footprint import compile_sources, isolated
 from benchmarks.models import Model, Tuning
+from benchmarks.peak import measure_peak
+from benchmarks.peers import Peer, Setup, start_peers
 from benchmarks.sides import DisagreementError, start_sides
-from benchmarks.steps import TOLERANCE, check_losses
-from benchmarks.timing import Machine, Pace, alternate, compare, summarize
-from benchmarks.workers import Worker
+from benchmarks.standings import Standing
+from benchmarks.steps import check_losses
+from benchmarks.timing import Machine, Pace, compare
+from benchmarks.workers import Remote, Worker
+from ferrule.backends.cpu.targets import host_targets
 
 OURS, TORCH, RUNTIME = "benchmarks.ferrule_models", "benchmarks.torch_models", "benchmarks.onnxruntime_side"
+ERRORS = {"float32": 1e-4, "bfloat16": 5e-2}  # Of a result, over its largest element.
 
 
-def print_inference(models: Mapping[str, Model], machine: Machine, pace: Pace) -> None:
-    report.heading("Inference from ONNX", *report.COMPARISON, "ONNX Runtime, ms", "Times faster")
-    with start_sides(machine, OURS, TORCH) as sides, Worker(RUNTIME) as worker:
-        for name, model in models.items():
-            ours, runtime = (side.make("Inference", model.file(), model, machine) for side in (sides.ours, worker))
-            eager = {setup: side.make("Inference", model, machine) for setup, side in sides.theirs.items()}
-            result = ours.call("result")
-            for peer, contender in {"ONNX Runtime": runtime, **{f"PyTorch ({n})": x for n, x in eager.items()}}.items():
-                if not np.allclose(result, contender.call("result"), rtol=TOLERANCE, atol=TOLERANCE):
-                    raise DisagreementError(f"for {name}, Ferrule's result is not that of {peer}.")
-            times = alternate([ours, runtime, *eager.values()], pace)
-            torch_cells = report.cells(summarize(times[ours], {setup: times[x] for setup, x in eager.items()}))
-            report.row(f"`{name}`", *torch_cells, *report.cells(summarize(times[ours], {"": times[runtime]}))[1:])
-            sides.clear()
-            worker.clear()
+def check_results(name: str, ours: Remote, setups: Mapping[Setup, Remote], precision: str) -> None:
+    result = ours.call("result")
+    for setup, contender in setups.items():
+        expected = contender.call("result")
+        if (
+            result.shape != expected.shape
+            or not abs(result - expected).max() <= ERRORS[precision] * abs(expected).max()
+        ):
+            raise DisagreementError(f"for {name}, Ferrule's result is not that of {setup}.")
+
+
+def print_inference(models: Mapping[str, Model], peers: Sequence[Peer], machine: Machine, pace: Pace) -> list[Standing]:
+    """A row for each model, and one more in bfloat16 if the CPU has instructions for that and a peer has too."""
+    peak, results = measure_peak(machine.threads), []
+    has_bfloat16 = any("avx512bf16" in target.features for target in host_targets())
+    print(f"\nMeasured float32 peak: {peak / 1e9:.0f} GFLOP/s.")
+    standings.print_heading("Inference from ONNX", peers)
+    with Worker(OURS) as own, Worker(TORCH) as counter, start_peers(peers) as workers:
+        for precision, (name, model) in product(ERRORS if has_bfloat16 else ["float32"], models.items()):
+            arguments = model.file(), model, replace(machine, precision=precision)
+            able = [setup for setup in workers if precision in setup.peer.precisions]
+            if setups := {setup: workers[setup].make(setup.peer.contender, *arguments) for setup in able}:
+                ours = own.make("Inference", *arguments)
+                check_results(name, ours, setups, precision)
+                title = f"`{name}`" if precision == "float32" else f"`{name}` in {precision}"
+                results.append(standings.measure(title, ours, setups, counter.call("operations", model), machine, pace))
+                standings.print_row(results[-1], peers, peak)
+            for worker in (own, *workers.values()):
+                worker.clear()
+    if not has_bfloat16:
+        print("\nThis CPU has no bfloat16 instructions (avx512bf16), so there are no rows in bfloat16.")
+    return results
 
 
 def print_fine_tuning(name: str, tuning: Tuning, machine: Machine, pace: Pace) -> None:
@@ -65,7 +89,7 @@ def print_start(name: str, model: Model, machine: Machine, rounds: int = 5) -> N
             [first_result_seconds(module, isolated(cache), *arguments) for module in (OURS, RUNTIME)]
             for _ in range(rounds)
         ]
-        compiled = first_result_seconds(TORCH, {"TORCHINDUCTOR_CACHE_DIR": torch_cache}, model, machine, True)
+        compiled = first_result_seconds(TORCH, {"TORCHINDUCTOR_CACHE_DIR": torch_cache}, *arguments, True)
     report.heading(f"Loading `{name}`, and its first result", "Ferrule, s", "Peer", "Peer, s", "Ratio")
     for state, peer, pairs in (("Empty", "torch.compile", [[empty, compiled]]), ("Warm", "ONNX Runtime", warm)):
         for since, (ours, theirs) in zip(("with", "without"), np.transpose(pairs), strict=True):

@@ -1,16 +1,29 @@
-"""The most float32 operations that the CPU can do in a second."""
+"""The most float32 operations that the CPU can do in a second, and the most bytes that it can read."""
 
 import ctypes
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ferrule.backends.cpu import jit
+from ferrule.backends.cpu.host import free_bytes
 from ferrule.backends.cpu.targets import host_targets
 
 TURNS = 5_000_000
 TRIALS = 40
+READ_BYTES = 2**29
+READS = 5
+
+
+class Limits(NamedTuple):
+    """Operations, and bytes from memory, in a second."""
+
+    peak: float
+    bandwidth: float
 
 
 def _source(lanes: int, chains: int) -> str:
@@ -44,18 +57,32 @@ def _source(lanes: int, chains: int) -> str:
         {jit.link_probe("spin")}"""
 
 
+def _best_seconds(work: Callable[[Any], object], parts: Sequence[Any], trials: int) -> float:
+    """The time of `work`, which releases the GIL, on all `parts` at once."""
+
+    def trial(pool: ThreadPoolExecutor) -> float:
+        start = time.perf_counter()
+        list(pool.map(work, parts))
+        return time.perf_counter() - start
+
+    with ThreadPoolExecutor(len(parts)) as pool:
+        return min(trial(pool) for _ in range(trials))
+
+
+@cache
 def measure_peak(threads: int) -> float:
     """The best of several trials on all `threads` at once, with the widest vectors that the CPU has."""
     target = host_targets()[0]
     chains = target.tile_rows * target.tile_vectors  # As many as a product keeps in registers.
     engine = jit.Engine([jit.compile_object(_source(target.lanes, chains), target)], target)
-    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.address("spin"))  # A call releases the GIL.
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.address("spin"))
+    data = np.full((threads, chains, target.lanes), 0.5, np.float32)
+    seconds = _best_seconds(spin, [part.ctypes.data for part in data], TRIALS)
+    return 2 * target.lanes * chains * TURNS * threads / seconds
 
-    def trial(pool: ThreadPoolExecutor) -> float:
-        data = np.full((threads, chains, target.lanes), 0.5, np.float32)
-        start = time.perf_counter()
-        list(pool.map(spin, [part.ctypes.data for part in data]))
-        return time.perf_counter() - start
 
-    with ThreadPoolExecutor(threads) as pool:
-        return 2 * target.lanes * chains * TURNS * threads / min(trial(pool) for _ in range(TRIALS))
+@cache
+def measure_limits(threads: int) -> Limits:
+    """For the bandwidth, each thread finds the maximum of an array that no cache holds."""
+    data = np.ones((threads, min(READ_BYTES, free_bytes() // 4 // threads) // 4), np.int32)
+    return Limits(measure_peak(threads), data.nbytes / _best_seconds(np.max, data, READS))

@@ -1,11 +1,14 @@
-"""Timing Ferrule against several set-ups of PyTorch, on a machine whose speed drifts."""
+"""Timing Ferrule against several set-ups of its peers, on a machine whose speed drifts."""
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.workers import Remote
+
+HEATS = 2
+OUT_OF_REACH = 1.5
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,17 @@ def alternate(contenders: Iterable[Remote], pace: Pace) -> dict[Remote, list[flo
     return blocks
 
 
+def race(ours: Remote, others: Iterable[Remote], pace: Pace) -> dict[Remote, list[float]]:
+    """As `alternate`, but whoever is far behind the fastest of `others` in each of the first rounds then drops out."""
+    others, heats = list(others), min(HEATS, pace.rounds)
+    blocks = alternate([ours, *others], replace(pace, rounds=heats))
+    reach = OUT_OF_REACH * min(max(blocks[contender]) for contender in others)
+    finalists = [ours, *(contender for contender in others if min(blocks[contender]) <= reach)]
+    for contender, times in alternate(finalists, replace(pace, rounds=pace.rounds - heats)).items():
+        blocks[contender] += times
+    return blocks
+
+
 def compare(ours: Remote, setups: Mapping[str, Remote], pace: Pace) -> Comparison:
     blocks = alternate([ours, *setups.values()], pace)
     return summarize(blocks[ours], {name: blocks[contender] for name, contender in setups.items()})
@@ -76,6 +90,6 @@ def compare(ours: Remote, setups: Mapping[str, Remote], pace: Pace) -> Compariso
 
 def summarize(ours: list[float], setups: Mapping[str, list[float]]) -> Comparison:
     """A ratio compares blocks of one round, which met the machine in much the same state."""
-    ratios = {name: median(b / a for a, b in zip(ours, times, strict=True)) for name, times in setups.items()}
+    ratios = {name: median(b / a for a, b in zip(ours, times, strict=False)) for name, times in setups.items()}
     best = min(ratios, key=ratios.get)
     return Comparison(median(ours), median(setups[best]), ratios[best], best)

@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.models import Model, Tuning
 from benchmarks.timing import Contender, Machine
-from benchmarks.torch_side import configure
+from benchmarks.torch_side import configure, count_operations
 
 
 class Pretrained(torch.nn.Module):
@@ -58,8 +58,15 @@ def _on(device: torch.device, model: Model) -> tuple[Pretrained, list[torch.Tens
     return Pretrained(model).to(device, memory_format=layout), inputs
 
 
+def operations(model: Model) -> int:
+    network, inputs = _on(torch.device("cpu"), model)
+    return count_operations(lambda: network(*inputs))
+
+
 class Inference(Contender):
-    def __init__(self, model: Model, machine: Machine, compiled: bool = False) -> None:
+    """It takes the model from its repository, not from the ONNX file at `path`."""
+
+    def __init__(self, path: Path, model: Model, machine: Machine, compiled: bool = False) -> None:
         network, self._inputs = _on(configure(machine), model)
         self._network = torch.compile(network) if compiled else network
 

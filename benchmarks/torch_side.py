@@ -1,6 +1,6 @@
 """PyTorch's contenders, set up to be as fast as it can be at the machine's precision."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -38,30 +38,36 @@ def network_of(workload: Workload) -> torch.nn.Module:
     return getattr(torch_networks, workload.network)(workload.shape, workload.classes, **workload.settings)
 
 
-class Operations:
-    """Counts two operations for each multiply-add in the matrix products and convolutions of a step."""
+def count_operations(work: Callable[[], object]) -> int:
+    """Two for each multiply-add in the matrix products and convolutions of `work`."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
 
-    def count(self, workload: Workload) -> int:
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-        from torch.utils.flop_counter import FlopCounterMode
+    # The counter cannot see into the fused kernels for attention and the LSTM.
+    with (
+        FlopCounterMode(display=False) as counter,
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+    ):
+        work()
+    return counter.get_total_flops()
 
-        # The counter cannot see into the fused kernels for attention and the LSTM.
-        with (
-            FlopCounterMode(display=False) as counter,
-            sdpa_kernel(SDPBackend.MATH),
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        ):
-            network_of(workload)(torch.from_numpy(workload.data()["x"])).sum().backward()
-        return counter.get_total_flops()
+
+def operations(workload: Workload) -> int:
+    return count_operations(lambda: network_of(workload)(torch.from_numpy(workload.data()["x"])).sum().backward())
 
 
 class Training(Contender):
     """Eager steps with a fused optimizer, from `weights` if there are any."""
 
     def __init__(
-        self, workload: Workload, machine: Machine, weights: Mapping[str, np.ndarray] | None, memory_format: str
+        self,
+        workload: Workload,
+        machine: Machine,
+        weights: Mapping[str, np.ndarray] | None = None,
+        memory_format: str | None = None,
     ) -> None:
-        device, layout = configure(machine), FORMATS[memory_format]
+        device, layout = configure(machine), FORMATS[memory_format or workload.memory_format]
         self._network = network_of(workload).to(device, memory_format=layout)
         if weights:
             load(self._network, weights)
@@ -82,6 +88,10 @@ class Training(Contender):
         kind = getattr(torch.optim, workload.optimizer)
         self._optimizer = kind(self._network.parameters(), LEARNING_RATE, fused=True, **settings)
 
+    def _compile(self) -> None:
+        torch.compiler.reset()  # Otherwise a second workload would be compiled for varying sizes.
+        self._loss = torch.compile(self._loss)
+
     def step(self) -> torch.Tensor:
         self._optimizer.zero_grad()
         loss = self._loss()
@@ -98,11 +108,19 @@ class Training(Contender):
         return [self.step().item() for _ in range(steps)]
 
 
+class CompiledTraining(Training):
+    """The forward and the backward pass go through `torch.compile`, and the optimizer stays fused."""
+
+    def __init__(self, workload: Workload, machine: Machine, weights: Mapping[str, np.ndarray] | None = None) -> None:
+        super().__init__(workload, machine, weights)
+        self._compile()
+
+
 class Alternating(Training):
     """An eager step, and then inference on one sample. The network must be the same in both modes."""
 
     def __init__(self, workload: Workload, machine: Machine, weights: Mapping[str, np.ndarray]) -> None:
-        super().__init__(workload, machine, weights, workload.memory_format)
+        super().__init__(workload, machine, weights)
         self._sample = torch.from_numpy(workload.data()["x"][:1]).to(configure(machine))
 
     def step(self) -> torch.Tensor:
@@ -130,8 +148,7 @@ class CapturedTraining(Training):
     ) -> None:
         super().__init__(workload, machine, weights, memory_format)
         if compiled:
-            torch.compiler.reset()  # Otherwise a second workload would be compiled for varying sizes.
-            self._loss = torch.compile(self._loss)
+            self._compile()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

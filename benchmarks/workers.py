@@ -38,6 +38,10 @@ class Worker:
         """Call the module's class or function `name`, and leave the result in the worker."""
         return Remote(self, self.request("make", f"{self._module}:{name}", arguments))
 
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call the module's function `name`, and fetch its result."""
+        return self.request("fetch", f"{self._module}:{name}", arguments)
+
     def clear(self) -> None:
         """Drop everything that was made."""
         self.request("clear")
@@ -82,6 +86,8 @@ def _answer(objects: list[Any], message: tuple[Any, ...]) -> Any:
         case "make", name, arguments:
             objects.append(pkgutil.resolve_name(name)(*arguments))
             return len(objects) - 1
+        case "fetch", name, arguments:
+            return pkgutil.resolve_name(name)(*arguments)
         case "call", number, method, arguments:
             return getattr(objects[number], method)(*arguments)
         case ("clear",):

@@ -10,6 +10,7 @@ import pytest
 import ferrule as fr
 from benchmarks import calls, footprint, int4, layer_sides, layers, steps
 from benchmarks.layer_cases import CASES
+from benchmarks.peers import TRAINERS
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine, Pace, summarize
 from benchmarks.workers import Worker, WorkerError
@@ -32,9 +33,11 @@ def rows(text: str) -> list[list[str]]:
     return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")][1:]
 
 
-def test_workloads_agree_with_pytorch(capsys):
+@pytest.mark.parametrize("peer", ["pytorch", *(pytest.param(x, marks=pytest.mark.slow) for x in ("compile", "jax"))])
+def test_workloads_agree_with_their_peers(peer, capsys):
+    pytest.importorskip(TRAINERS[peer].package)
     workloads = {name: replace(workload, batch=4, **SMALL[name]) for name, workload in WORKLOADS.items()}
-    steps.print_table(workloads, MACHINE, ONE_STEP)
+    steps.print_cpu_table(workloads, [TRAINERS[peer]], MACHINE, ONE_STEP)
     table = rows(capsys.readouterr().out)
     assert [row[0] for row in table] == [f"`{name}`" for name in SMALL]
     # Three products for each layer, but the first needs no gradient for its input.
@@ -43,7 +46,9 @@ def test_workloads_agree_with_pytorch(capsys):
 
 
 def test_mixed_precision_agrees_with_autocast(capsys):
-    steps.print_table({"tiny": WORKLOADS["tiny"]}, replace(MACHINE, precision="float16"), ONE_STEP)
+    steps.print_cpu_table(
+        {"tiny": WORKLOADS["tiny"]}, [TRAINERS["pytorch"]], replace(MACHINE, precision="float16"), ONE_STEP
+    )
     assert [row[0] for row in rows(capsys.readouterr().out)] == ["`tiny`"]
 
 

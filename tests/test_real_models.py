@@ -9,6 +9,7 @@ import pytest
 import ferrule as fr
 from benchmarks import imported
 from benchmarks.models import EXPORTERS, MODELS, TUNING
+from benchmarks.peers import RUNTIMES
 from benchmarks.timing import Machine, Pace
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -68,6 +69,6 @@ def test_distilgpt2_continues_from_an_empty_past(exporter, device):
 
 def test_benchmarks_agree_with_their_peers(capsys):
     model, machine, pace = MODELS["minilm"].sized(batch=2, length=8), Machine("cpu", 1), Pace(1, 0, 0)
-    imported.print_inference({"minilm": model}, machine, pace)
+    imported.print_inference({"minilm": model}, [RUNTIMES["pytorch"], RUNTIMES["onnxruntime"]], machine, pace)
     imported.print_fine_tuning("minilm", replace(TUNING, model=model), machine, pace)
     assert capsys.readouterr().out.count("| `minilm` |") == 2
