@@ -14,7 +14,7 @@ from ferrule.backends.cpu.backend import CpuCompiler
 from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.pool import driver_source
 from ferrule.backends.cpu.targets import TARGETS
-from ferrule.backends.cpu.winograd import PointProducts
+from ferrule.backends.cpu.winograd.convolution import PointProducts
 from ferrule.core import dims
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Settings
@@ -82,7 +82,7 @@ def test_the_inner_loop_of_a_product_leaves_the_stack_alone(case, name, empty_ca
     if compiler.target.multiplies_pairs:
         function, multiply_add = replace(function, precision=Precision.BFLOAT16), "vdpbf16ps"
     compile_function(function, buckets, compiler, Settings.read())
-    assert len(compiler.products) == 3  # The result and its two gradients.
+    assert len(compiler.products) >= 2  # The result and its two gradients, of which two may be one kernel.
     for source in compiler.products:
         loops = innermost_loops(jit.assembly(source, compiler.target))
         hottest = max(loops, key=lambda loop: len(re.findall(multiply_add, loop)))

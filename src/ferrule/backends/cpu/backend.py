@@ -14,7 +14,8 @@ from ferrule.backends.cpu.quantized import PackedProduct, PackedSchedule
 from ferrule.backends.cpu.rounding import RoundBlocks, trace_rounding
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.unpacking import UnpackingContraction, UnpackingSchedule
-from ferrule.backends.cpu.winograd import ImagePoints, PointProducts, ProductSchedule, trace_image_points
+from ferrule.backends.cpu.winograd.convolution import PointProducts, Points, PointsSchedule, ProductSchedule
+from ferrule.backends.cpu.winograd.gradient import GradientSchedule, PatchGradient
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core.dtypes import DataType, HostArray
@@ -47,13 +48,14 @@ class CpuCompiler:
             UnpackingContraction: partial(UnpackingSchedule.trace, target=target),
             PackedProduct: partial(PackedSchedule.trace, target=target),
             AttendInTiles: partial(TileSchedule.trace, target=target),
-            ImagePoints: trace_image_points,
+            Points: PointsSchedule.trace,
+            PatchGradient: partial(GradientSchedule.trace, target=target),
             PointProducts: partial(ProductSchedule.trace, target=target),
             RoundBlocks: trace_rounding,
         }
 
     def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
-        return legalize(value, self.target, in_patches=Optimization.WINOGRAD not in disabled)
+        return legalize(value, self.target, winograd=Optimization.WINOGRAD not in disabled)
 
     def workspace_bytes(self, group: Group) -> int:
         return 0

@@ -12,7 +12,7 @@ from ferrule.backends.cpu.pairs import paired_operands
 from ferrule.backends.cpu.quantized import packed_product
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.unpacking import unpacking_product
-from ferrule.backends.cpu.winograd import best_side, convolve_in_patches
+from ferrule.backends.cpu.winograd.choice import in_patches
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -37,7 +37,6 @@ from ferrule.ir.views import (
     inverse,
     move_axis,
     reshape,
-    squeeze,
     transpose,
 )
 from ferrule.ir.windows import Slide, Slides, Windows, fold, padded
@@ -48,8 +47,7 @@ REARRANGING = (Identity, Reshape, Transpose)
 NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
 
 
-def legalize(value: Value, target: Target, *, in_patches: bool) -> Value | None:
-    """`in_patches` allows Winograd's method."""
+def legalize(value: Value, target: Target, *, winograd: bool) -> Value | None:
     if isinstance(value.op, Attention):
         return cached_attention(value)
     if isinstance(value.op, QuantizedMatMul) and value.dtype is DataType.FLOAT32:
@@ -61,20 +59,22 @@ def legalize(value: Value, target: Target, *, in_patches: bool) -> Value | None:
     if isinstance(op, Convolving) and op.is_depthwise(value):
         return None
     first, second = map(widened, value.operands)
-    in_patches &= codes_behind(second) is None  # Sums of integers must stay exact.
     if isinstance(op, ImageGradient) and op.groups == 1 and 2 * dims.bound(value.shape[1]) <= target.lanes:
         return _narrow_image_gradient(first, second, op.slides)
     if target.multiplies_pairs and value.operands[0].dtype is DataType.BFLOAT16:
         first, second = paired_operands(op, *value.operands)
+    winograd &= codes_behind(second) is None  # Sums of integers must stay exact.
+    if winograd and isinstance(op, Convolving) and (result := in_patches(target, op, first, second)):
+        return result
     match op:
         case MatMul():
             return _matmul(target, first, second)
         case Convolution(slides, groups):
-            return _convolution(target, first, second, slides, groups, in_patches)
+            return _convolution(target, first, second, slides, groups)
         case WeightGradient(slides, groups):
             return _weight_gradient(target, first, second, slides, groups)
         case ImageGradient(slides, groups):
-            return _image_gradient(target, first, second, slides, groups, in_patches)
+            return _image_gradient(target, first, second, slides, groups)
     return None
 
 
@@ -133,11 +133,8 @@ def _channels_last(x: Value, groups: int, tile: int | None = None) -> Value:
     return transpose(Place(tile)(transpose(_grouped(x, 1, groups), order)), inverse(order))
 
 
-def _convolve(target: Target, image: Value, weights: Value, slides: Slides, in_patches: bool) -> Value:
+def _convolve(target: Target, image: Value, weights: Value, slides: Slides) -> Value:
     """The convolution of a grouped and padded `image` with `weights`, which are (groups, *sizes, channels, filters)."""
-    if in_patches and (side := best_side(target, image, weights, slides)):
-        y = convolve_in_patches(target, move_axis(squeeze(image, [1]), 1, -1), weights, slides, side)
-        return move_axis(y, -1, 1)
     n = len(slides)
     a = transpose(Windows(slides)(image), (1, 0, *range(3, 3 + 2 * n), 2))
     y = contract(target, a, Place(panel_width(target, weights.shape[-1]))(weights), 1, 1 + n)
@@ -145,9 +142,9 @@ def _convolve(target: Target, image: Value, weights: Value, slides: Slides, in_p
     return reshape(y, (y.shape[0], y.shape[1] * y.shape[2], *y.shape[3:]))
 
 
-def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int, in_patches: bool) -> Value:
+def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int) -> Value:
     weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 2, 1))
-    return _convolve(target, _channels_last(padded(x, slides), groups), weights, slides, in_patches)
+    return _convolve(target, _channels_last(padded(x, slides), groups), weights, slides)
 
 
 def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups: int) -> Value:
@@ -164,7 +161,7 @@ def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups
     return reshape(dw, (dy.shape[1], *dw.shape[2:]))
 
 
-def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups: int, in_patches: bool) -> Value:
+def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups: int) -> Value:
     """Places a stride apart see the same taps. So each such phase is a plain convolution of `dy` with those
     taps in reverse, and nothing is multiplied by the zeros that spreading `dy` out would bring."""
     shape = (dy.shape[0], w.shape[1] * groups, *(slide.extent for slide in slides))
@@ -186,7 +183,7 @@ def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups:
             (1, *(tap.step for tap in taps), 1, 1),
             (groups, *map(len, taps), *weights.shape[-2:]),
         )(weights)
-        part = _convolve(target, image, chosen, reverse, in_patches)
+        part = _convolve(target, image, chosen, reverse)
         dx = Overlay((0, 0, *starts), (1, 1, *(slide.stride for slide in slides)))(dx, part)
     # The phases interleave cheaply only as whole pixels.
     return dx if all(s.stride == 1 for s in slides) else move_axis(Place()(move_axis(dx, 1, -1)), -1, 1)

@@ -1,0 +1,71 @@
+"""The product of two small matrices that a task has in cache, in register tiles."""
+
+import math
+from typing import NamedTuple
+
+from ferrule.backends.cpu.targets import Target
+from ferrule.core import dims
+from ferrule.core.dims import Dim
+from ferrule.lang.indexing import Indexer
+from ferrule.lang.kernel import Pointer, Variable
+from ferrule.lang.math import fma
+
+MOST_ROWS = 12
+
+
+class Matrix(NamedTuple):
+    """Rows lie `down` elements apart, and columns `across`."""
+
+    pointer: Pointer
+    down: int
+    across: int = 1
+
+    def offset(self, row: Dim, column: Dim) -> Dim:
+        return row * self.down + column * self.across
+
+
+def multiply(
+    indexer: Indexer, target: Target, sums: Matrix, a: Matrix, b: Matrix, sizes: tuple[int, Dim, int], adds: Dim = -1
+) -> None:
+    """Store `a @ b` in `sums`, or add it to them if `adds` is not negative.
+
+    The `sizes` are the rows, the depth, and the columns, which are those of one register tile.
+    """
+    rows, depth, columns = sizes
+    lanes = [first + indexer.lane.dim for first in range(0, columns, target.lanes)]
+    zero = indexer.kernel.constant(0, sums.pointer.dtype, vector=True)
+
+    def tile(top: Dim, height: int) -> None:
+        places = [[sums.offset(top + row, at) for at in lanes] for row in range(height)]
+        totals = [
+            [Variable(zero if adds == -1 else indexer.load(sums.pointer, place, (adds,))) for place in line]
+            for line in places
+        ]
+        done: Dim = 0
+        for unroll in dict.fromkeys((target.unroll, 1)):
+            if (runs := (depth - done) // unroll) != 0:
+                with indexer.loop(runs) as run:
+                    for term in (done + run * unroll + step for step in range(unroll)):
+                        vectors = [indexer.load(b.pointer, b.offset(term, at)) for at in lanes]
+                        for row, line in enumerate(totals):
+                            scalar = indexer.load(a.pointer, a.offset(top + row, term))
+                            for total, vector in zip(line, vectors, strict=True):
+                                total.value = fma(scalar, vector, total.value)
+                done += runs * unroll
+        for line, variables in zip(places, totals, strict=True):
+            for place, total in zip(line, variables, strict=True):
+                indexer.store(sums.pointer, place, total.value)
+
+    # Tiles of nearly equal height, because a short one would wait for its own multiply-adds.
+    count = math.ceil(rows / min(MOST_ROWS, target.tile_rows * target.tile_vectors // len(lanes)))
+    height, taller = divmod(rows, count)
+    for first, tiles, high in ((0, taller, height + 1), (taller * (height + 1), count - taller, height)):
+        if tiles:
+            with indexer.loop(tiles) as number:
+                tile(first + number * high, high)
+
+
+def even_block(extent: Dim, most: int, unit: int = 1) -> int:
+    """The multiple of `unit` that covers `extent` in as few blocks as `most` does, and overshoots least."""
+    units = max(math.ceil(dims.bound(extent) / unit), 1)
+    return unit * math.ceil(units / math.ceil(units / max(most // unit, 1)))
