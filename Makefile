@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(if $(filter gpu gpu:% --device=gpu%,$(ARGS)),.venv/extra-cuda)
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow bench docs
 
 demo: .venv/library .venv/digits $(CUDA)
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -16,11 +16,14 @@ test: .venv/extra-dev .venv/digits
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n auto $(ARGS)
 
-test-slow: .venv/extra-dev
+test-slow: .venv/extra-dev .venv/extra-docs
 	$(BIN)/pytest -m slow $(ARGS)
 
 bench: .venv/extra-dev $(CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/extra-docs
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -13,6 +13,8 @@ from harness import Case, assert_close, booleans, check, evaluate, integers, nor
 
 import ferrule as fr
 from ferrule import layers
+from ferrule.core.errors import CompilerError
+from ferrule.graph.operations import operation
 from ferrule.layers import LSTM, BatchNormalization, FullyConnected, Loss, Sequential
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
@@ -330,3 +332,8 @@ def test_refusals_add_nothing(name):
     with pytest.raises(fr.FerruleError, match=message):
         attempt(g, x)
     assert not g.parameters and not g.layers and list(g.inputs) == ["x"]
+
+
+def test_an_operations_name_cannot_be_taken_twice():
+    with pytest.raises(CompilerError, match="'matmul' already"):
+        operation("matmul")

@@ -16,7 +16,16 @@ from ferrule.core.errors import DataTypeError, listing
 HostArray = npt.NDArray[Any]
 Number = bool | int | float
 
-FLOAT_BIT, SIGNED_BIT, NORMALIZED_BIT, ALTERNATE_ENCODING_BIT, COMPLEX_BIT = (1 << n for n in (28, 29, 30, 31, 24))
+COMPLEX_BIT = 1 << 24
+"""Set in the `DataType.code` of a complex type."""
+FLOAT_BIT = 1 << 28
+"""Set in the `DataType.code` of a float or complex type."""
+SIGNED_BIT = 1 << 29
+"""Set in the `DataType.code` of a signed integer or signed normalized type."""
+NORMALIZED_BIT = 1 << 30
+"""Set in the `DataType.code` of a normalized type."""
+ALTERNATE_ENCODING_BIT = 1 << 31
+"""Set in the `DataType.code` of bool and bfloat16, which it tells from uint8 and float16."""
 KIND_BITS = {
     "bool": ALTERNATE_ENCODING_BIT,
     "int": SIGNED_BIT,

@@ -33,7 +33,7 @@ class _UsersCode(str):
 
 
 def _describe(setting: Any) -> Any:
-    if isinstance(setting, Savable) and type(setting) in Savable.classes.values():
+    if isinstance(setting, Savable) and type(setting) in Savable._classes.values():
         return {"class": type(setting).__name__, "settings": {k: _describe(x) for k, x in setting.descriptor.items()}}
     if isinstance(setting, Savable) or callable(setting):
         return {"code": getattr(setting, "__name__", type(setting).__name__)}
@@ -50,7 +50,7 @@ def _rebuild(data: Any) -> Any:
     if "code" in data:
         return _UsersCode(data["code"])
     settings = {name: _rebuild(setting) for name, setting in data["settings"].items()}
-    return _users_code(settings.values()) or Savable.classes[data["class"]](**settings)
+    return _users_code(settings.values()) or Savable._classes[data["class"]](**settings)
 
 
 def _users_code(settings: Iterable[Any]) -> _UsersCode | None:

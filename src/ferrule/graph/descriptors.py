@@ -25,6 +25,7 @@ class TensorDescriptor:
 
     shape: Shape
     dtype: DataType
+    """The type of the elements."""
     sequence_lengths: tuple[int, ...] | None
 
     def __init__(

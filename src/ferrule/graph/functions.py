@@ -1,62 +1,154 @@
 """NumPy's functions, on tensors. Operands broadcast, and any but one of them may be a number or an array."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 from ferrule.graph.tensor import Tensor, apply, apply_many, elementwise, tensor, tensors
 
 
-def _unary(name: str, meaning: str, primitive: str | None = None) -> Callable[[Tensor], Tensor]:
-    def function(x: Tensor) -> Tensor:
-        return elementwise(primitive or name, x)
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{meaning}, for each element."
-    return function
+def exp(x: Tensor) -> Tensor:
+    """e^x, for each element."""
+    return elementwise("exp", x)
 
 
-def _binary(name: str, meaning: str) -> Callable[[Any, Any], Tensor]:
-    def function(x: Any, y: Any) -> Tensor:
-        return elementwise(name, x, y)
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{meaning}, for each element."
-    return function
+def expm1(x: Tensor) -> Tensor:
+    """e^x - 1, accurate near 0, for each element."""
+    return elementwise("expm1", x)
 
 
-exp = _unary("exp", "e^x")
-expm1 = _unary("expm1", "e^x - 1, accurate near 0")
-log = _unary("log", "The natural logarithm")
-log1p = _unary("log1p", "ln(1 + x), accurate near 0")
-sqrt = _unary("sqrt", "The square root")
-tanh = _unary("tanh", "The hyperbolic tangent")
-erf = _unary("erf", "The error function")
-exp2 = _unary("exp2", "2^x")
-log2 = _unary("log2", "The logarithm to base 2")
-sin = _unary("sin", "The sine")
-cos = _unary("cos", "The cosine")
-tan = _unary("tan", "The tangent")
-arcsin = _unary("arcsin", "The inverse sine")
-arccos = _unary("arccos", "The inverse cosine")
-arctan = _unary("arctan", "The inverse tangent")
-sinh = _unary("sinh", "The hyperbolic sine")
-cosh = _unary("cosh", "The hyperbolic cosine")
-arcsinh = _unary("arcsinh", "The inverse hyperbolic sine")
-arccosh = _unary("arccosh", "The inverse hyperbolic cosine")
-arctanh = _unary("arctanh", "The inverse hyperbolic tangent")
-abs = _unary("abs", "The absolute value", "absolute")
-floor = _unary("floor", "The nearest whole number that is not above x")
-ceil = _unary("ceil", "The nearest whole number that is not below x")
-round = _unary("round", "The nearest whole number, and the even one at a tie", "rint")
-power = _binary("power", "x to the power of y")
-sign = _unary("sign", "-1, 0 or 1, and 0 for NaN")
-maximum = _binary("maximum", "The larger of x and y, or NaN if either is")
-minimum = _binary("minimum", "The smaller of x and y, or NaN if either is")
+def exp2(x: Tensor) -> Tensor:
+    """2^x, for each element."""
+    return elementwise("exp2", x)
+
+
+def log(x: Tensor) -> Tensor:
+    """ln(x), for each element."""
+    return elementwise("log", x)
+
+
+def log1p(x: Tensor) -> Tensor:
+    """ln(1 + x), accurate near 0, for each element."""
+    return elementwise("log1p", x)
+
+
+def log2(x: Tensor) -> Tensor:
+    """ln(x) / ln(2), for each element."""
+    return elementwise("log2", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """x^(1/2), for each element."""
+    return elementwise("sqrt", x)
+
+
+def erf(x: Tensor) -> Tensor:
+    """The error function: 2 / sqrt(pi) times the integral of e^(-t^2) from 0 to x, for each element."""
+    return elementwise("erf", x)
+
+
+def sin(x: Tensor) -> Tensor:
+    """The sine of x in radians, for each element."""
+    return elementwise("sin", x)
+
+
+def cos(x: Tensor) -> Tensor:
+    """The cosine of x in radians, for each element."""
+    return elementwise("cos", x)
+
+
+def tan(x: Tensor) -> Tensor:
+    """sin(x) / cos(x), for each element."""
+    return elementwise("tan", x)
+
+
+def arcsin(x: Tensor) -> Tensor:
+    """The angle from -pi/2 to pi/2 whose sine is x, for each element."""
+    return elementwise("arcsin", x)
+
+
+def arccos(x: Tensor) -> Tensor:
+    """The angle from 0 to pi whose cosine is x, for each element."""
+    return elementwise("arccos", x)
+
+
+def arctan(x: Tensor) -> Tensor:
+    """The angle between -pi/2 and pi/2 whose tangent is x, for each element."""
+    return elementwise("arctan", x)
+
+
+def sinh(x: Tensor) -> Tensor:
+    """(e^x - e^-x) / 2, for each element."""
+    return elementwise("sinh", x)
+
+
+def cosh(x: Tensor) -> Tensor:
+    """(e^x + e^-x) / 2, for each element."""
+    return elementwise("cosh", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """sinh(x) / cosh(x), for each element."""
+    return elementwise("tanh", x)
+
+
+def arcsinh(x: Tensor) -> Tensor:
+    """ln(x + sqrt(x^2 + 1)), for each element."""
+    return elementwise("arcsinh", x)
+
+
+def arccosh(x: Tensor) -> Tensor:
+    """ln(x + sqrt(x^2 - 1)), for each element."""
+    return elementwise("arccosh", x)
+
+
+def arctanh(x: Tensor) -> Tensor:
+    """ln((1 + x) / (1 - x)) / 2, for each element."""
+    return elementwise("arctanh", x)
+
+
+def abs(x: Tensor) -> Tensor:
+    """The absolute value, for each element."""
+    return elementwise("absolute", x)
+
+
+def floor(x: Tensor) -> Tensor:
+    """The nearest whole number that is not above x, for each element."""
+    return elementwise("floor", x)
+
+
+def ceil(x: Tensor) -> Tensor:
+    """The nearest whole number that is not below x, for each element."""
+    return elementwise("ceil", x)
+
+
+def round(x: Tensor) -> Tensor:
+    """The nearest whole number, and the even one at a tie, for each element."""
+    return elementwise("rint", x)
+
+
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1, and 0 for NaN, for each element."""
+    return elementwise("sign", x)
+
+
+def power(x: Any, y: Any) -> Tensor:
+    """x^y, for each element. The two broadcast."""
+    return elementwise("power", x, y)
+
+
+def maximum(x: Any, y: Any) -> Tensor:
+    """The larger of x and y, or NaN if either is, for each element. The two broadcast."""
+    return elementwise("maximum", x, y)
+
+
+def minimum(x: Any, y: Any) -> Tensor:
+    """The smaller of x and y, or NaN if either is, for each element. The two broadcast."""
+    return elementwise("minimum", x, y)
 
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:
-    """`x` where `condition` is true or not zero, and `y` elsewhere."""
+    """`x` where `condition` is true or not zero, and `y` elsewhere. All three broadcast."""
     return elementwise("where", condition, x, y)
 
 
@@ -110,7 +202,7 @@ def _truths(*operands: Any) -> list[Tensor]:
 
 
 def matmul(a: Any, b: Any) -> Tensor:
-    """`a @ b`: the product of matrices in the last two axes. The axes before those broadcast."""
+    """`a @ b`, taking (..., m, k) and (..., k, n) to (..., m, n). The leading axes broadcast."""
     return apply("matmul", *tensors(a, b))
 
 
@@ -121,7 +213,8 @@ def gradient(y: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]: ...
 def gradient(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
     """The gradient of the sum of `y` with respect to one tensor, or to each in a list.
 
-    It is zero where `y` does not depend on the tensor, and can itself be differentiated.
+    Each has the shape of its tensor. It is zero where `y` does not depend on the tensor, and can itself be
+    differentiated.
     """
     if isinstance(wrt, Sequence):
         return list(apply_many("gradient", y, *wrt))

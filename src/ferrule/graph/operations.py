@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, Protocol, TypeVar
 
+from ferrule.core.errors import CompilerError
 from ferrule.ir.value import Value
 
 
@@ -46,6 +47,8 @@ def is_operation(name: str) -> bool:
 
 def operation(name: str, *, revive: Revive | None = None) -> Callable[[Lower], Lower]:
     """Register `lower(context, *sources, **settings)` under `name`."""
+    if name in OPERATIONS:
+        raise CompilerError(f"there is an operation {name!r} already, which files know by that name")
     if revive:
         REVIVERS[name] = revive
 

@@ -19,13 +19,13 @@ Updated = tuple[Tensor, Mapping[str, Tensor]]
 class Savable(Configured):
     """An optimizer or one of its settings, which a file records by its class and descriptor."""
 
-    classes: ClassVar[dict[str, type["Savable"]]] = {}
+    _classes: ClassVar[dict[str, type["Savable"]]] = {}
     """Ferrule's own subclasses by name. A file can name these and no others."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("ferrule."):
-            Savable.classes[cls.__name__] = cls
+            Savable._classes[cls.__name__] = cls
 
 
 class Clipping(Savable):
@@ -83,6 +83,7 @@ class Optimizer(Savable):
 
     `learning_rate` is a number, or a function of the number of steps done. Before `update`, gradients are
     limited by `clipping`, multiplied by `gradient_rescale`, and given the `regularization`, in that order.
+    `groups` gives some parameters another rate or decay.
     """
 
     slots: Sequence[str] = ()

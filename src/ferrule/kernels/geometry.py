@@ -16,7 +16,10 @@ _extent, _scale = partial(number, least=0), partial(number, above=0)
 @record
 @dataclass(frozen=True)
 class Offset:
-    """The position in the source, in whole pixels, that lines up with the origin of the clip rectangle."""
+    """The position in the source, in whole pixels, that lines up with the origin of the clip rectangle.
+
+    `x` runs along W, `y` along H and `z` along N of images (N, H, W, C).
+    """
 
     x: int = 0
     y: int = 0
@@ -29,7 +32,7 @@ class Offset:
 @record
 @dataclass(frozen=True)
 class Origin:
-    """A position, which may lie between pixels."""
+    """A position, which may lie between pixels: `x` along W, `y` along H and `z` along N of images (N, H, W, C)."""
 
     x: float = 0
     y: float = 0
@@ -42,7 +45,7 @@ class Origin:
 @record
 @dataclass(frozen=True)
 class Size:
-    """An extent, which may be fractional. The default `depth` is every image of the batch."""
+    """A `width`, `height` and `depth`, which may be fractional. The default `depth` is every image of the batch."""
 
     width: float
     height: float
@@ -55,7 +58,7 @@ class Size:
 @record
 @dataclass(frozen=True)
 class Region:
-    """A box, whose `origin` is its top left corner."""
+    """A box of a `size`, whose `origin` is its top left corner."""
 
     origin: Origin
     size: Size
@@ -71,7 +74,10 @@ class Region:
 @record
 @dataclass(frozen=True)
 class ScaleTransform:
-    """destination = source * scale + translate, along x and along y. Coordinates are those of pixels' edges."""
+    """destination x = source x * `scale_x` + `translate_x`, and likewise by `scale_y` and `translate_y`.
+
+    Coordinates are those of pixels' edges.
+    """
 
     scale_x: float = 1
     scale_y: float = 1

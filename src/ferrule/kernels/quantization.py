@@ -37,6 +37,7 @@ class QuantizationDescriptor:
 
     dtype: DataType = DataType.UINT8
     scheme: ClassVar[QuantizationScheme] = QuantizationScheme.NONE
+    """The kind of descriptor that this is."""
 
     def __post_init__(self) -> None:
         with blaming(type(self).__name__):
@@ -81,6 +82,7 @@ class AffineQuantizationDescriptor(QuantizationDescriptor):
 
     They are scalars, or have one shape of the codes' rank that divides theirs. With a `block_shape`, the last block
     of an axis may be short. With `implicit_zero_point`, int4 codes were stored unsigned with 8 added.
+    `has_zero_point` and `has_min_value` say whether those two are among the sources; otherwise they are 0.
     """
 
     has_zero_point: bool = False
@@ -132,7 +134,7 @@ class LUTQuantizationDescriptor(QuantizationDescriptor):
     """value = table[code], from a table of 2^bits entries, (P,); or one for each group of codes, (groups..., P).
 
     With a `vector_axis`, entries are vectors, (groups..., P, V), and that axis grows V times. With `has_scale`, each
-    block of the result has a factor, as in `AffineQuantizationDescriptor`.
+    block of the result has a factor, and there may be a `block_shape`, as in `AffineQuantizationDescriptor`.
     """
 
     vector_axis: int | None = None

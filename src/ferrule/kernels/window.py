@@ -46,7 +46,8 @@ class Walk(NamedTuple):
 class Window:
     """Along each axis, tap `t` of result `i` reads `offset + i * stride + (t - (size - 1) // 2) * dilation`.
 
-    Each field is one number for all axes, or a tuple. An offset of None is the end that its stride starts from.
+    `offsets`, `strides`, `kernel_sizes` and `dilation_rates` are each one number for all axes, or a tuple. An offset
+    of None is the end that its stride starts from. `edge_mode` says what lies outside the source.
     """
 
     offsets: Any = 0

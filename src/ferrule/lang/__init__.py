@@ -54,7 +54,12 @@ from ferrule.lang.user.tracer import Tracer, Variable
 from ferrule.lang.user.values import Value
 from ferrule.lang.user.views import View
 
-float16, bfloat16, complex64 = _DataType.FLOAT16, _DataType.BFLOAT16, _DataType.COMPLEX64
+float16 = _DataType.FLOAT16
+"""The float with 5 bits of exponent and 10 of fraction. Arithmetic on it is float32."""
+bfloat16 = _DataType.BFLOAT16
+"""The float with 8 bits of exponent and 7 of fraction. Arithmetic on it is float32."""
+complex64 = _DataType.COMPLEX64
+"""A pair of float32: the real and the imaginary part."""
 
 __all__ = [
     "Limits",

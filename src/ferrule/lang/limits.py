@@ -12,7 +12,8 @@ from ferrule.core.dtypes import DataType, Number, limits
 @dataclass(frozen=True)
 class Limits:
     """`Limits[dtype]` has the ends of a type's range. For floats, `min` and `max` are infinite, which makes them the
-    starting values of a maximum and a minimum. A complex number has the limit in both parts."""
+    starting values of a maximum and a minimum, and `finite_min` and `finite_max` are the last numbers before those.
+    A complex number has the limit in both parts."""
 
     min: Number | complex
     max: Number | complex

@@ -21,31 +21,54 @@ SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 class ActivationType(Choice):
-    """The functions of `Activation`. docs/layers.md has their formulas."""
+    """The functions of `Activation`, of an element x and the settings a and b."""
 
     NONE = auto()
+    """x"""
     RELU = auto()
+    """x if x > 0, else a * x. By default a = 0"""
     LINEAR = auto()
+    """a * x + b. By default a = 1, b = 0"""
     SIGMOID = auto()
+    """1 / (1 + e^-x)"""
     HARD_SIGMOID = auto()
+    """a * x + b, clamped to 0 and 1; PyTorch's has a = 1/6. By default a = 0.2, b = 0.5"""
     TANH = auto()
+    """a * tanh(b * x). By default a = 1, b = 1"""
     ABSOLUTE = auto()
+    """abs(x)"""
     SOFT_PLUS = auto()
+    """a * ln(1 + e^(b * x)). By default a = 1, b = 1"""
     SOFT_SIGN = auto()
+    """x / (1 + abs(x))"""
     ELU = auto()
+    """x if x > 0, else a * (e^x - 1). By default a = 1"""
     RELUN = auto()
+    """min(x if x > 0 else a * x, b). By default a = 1, b = 1"""
     LOG_SIGMOID = auto()
+    """-ln(1 + e^-x)"""
     SELU = auto()
+    """1.0507 times `ELU` with a = 1.6733"""
     CELU = auto()
+    """x if x > 0, else a * (e^(x / a) - 1). By default a = 1"""
     HARD_SHRINK = auto()
+    """x if abs(x) > a, else 0. By default a = 0.5"""
     SOFT_SHRINK = auto()
+    """x - a * sign(x) if abs(x) > a, else 0. By default a = 0.5"""
     TANH_SHRINK = auto()
+    """x - tanh(x)"""
     THRESHOLD = auto()
+    """x if x > a, else b. By default a = 1, b = 1"""
     GELU = auto()
+    """x * (1 + erf(x / sqrt(2))) / 2"""
     GELU_TANH = auto()
+    """x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2"""
     HARD_SWISH = auto()
+    """x * min(max(x + 3, 0), 6) / 6"""
     CLAMP = auto()
+    """min(max(x, a), b). By default a = 1, b = 1"""
     SILU = auto()
+    """x * sigmoid(x)"""
 
 
 # Each comparison is written so that NaN takes the branch that passes it on, and a kink has PyTorch's gradient.
@@ -109,8 +132,10 @@ FUNCTIONS: Mapping[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 
 
 class Activation(Layer):
-    """A function of each element, by its `ActivationType` or name. Some have settings `a` and `b`:
-    `Activation("relu", 0.01)` is a leaky ReLU, and `Activation("relun", 0, 6)` is ReLU6."""
+    """y = f(x) for each element of any shape, where f is an `ActivationType` or its name.
+
+    Some have settings `a` and `b`: `Activation("relu", 0.01)` is a leaky ReLU, `Activation("relun", 0, 6)` ReLU6.
+    """
 
     def __init__(
         self, type: ActivationType | str, a: float | None = None, b: float | None = None, *, name: str | None = None
@@ -149,7 +174,7 @@ class SoftmaxOperation(Choice):
 
 
 class Softmax(Layer):
-    """e^x / sum(e^x) along `axis`; or with `operation="log_softmax"`, its logarithm."""
+    """y = e^x / sum(e^x) along `axis`, in the shape of x; or with `operation="log_softmax"`, its logarithm."""
 
     def __init__(
         self, *, axis: int = -1, operation: SoftmaxOperation | str = "softmax", name: str | None = None

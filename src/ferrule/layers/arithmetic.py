@@ -85,7 +85,7 @@ def _check_count(operation: str, sources: Sequence[Any], unary: Container[str]) 
 
 
 class Arithmetic(Layer):
-    """A function of each element of one source, or of two that broadcast, by its `ArithmeticOperation` or name."""
+    """f(x) or f(x, y) for each element, where f is an `ArithmeticOperation` or its name. Two sources broadcast."""
 
     _source_types = FLOATS | INTEGERS
 
@@ -130,7 +130,10 @@ TESTS: Mapping[str, Callable[..., Tensor]] = {
 
 
 class Comparison(Layer):
-    """Booleans from two sources that broadcast, or from one for "logical_not"."""
+    """Booleans test(x, y) for each element, where the test is a `ComparisonOperation` or its name.
+
+    The two sources broadcast. "logical_not" takes one.
+    """
 
     _source_types = ALL_TYPES
 
@@ -174,7 +177,10 @@ REDUCTIONS: Mapping[str, Callable[..., Tensor]] = {
 
 
 class Reduction(Layer):
-    """Combines the elements along one axis, several, or with None all. With `keepdims` they stay, with length 1."""
+    """Combines the elements along one axis, several, or with None all, by a `ReductionType` or its name.
+
+    Those axes leave the shape, or with `keepdims` stay with length 1.
+    """
 
     _source_types = FLOATS | INTEGERS
 

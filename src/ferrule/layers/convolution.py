@@ -42,11 +42,13 @@ class ConvolutionType(Choice):
 class Convolution(Layer):
     """Slides filters over 1 to 3 spatial axes, taking (batch, inputs, ...) to (batch, channels, ...).
 
+    y[n, f, o] = bias[f] + the sum over c and t of weight[f, c, t] * x[n, c, o * stride + t * dilation - before].
+
     `padding` is `"valid"`, `"same"`, a size, or one size or (before, after) for each axis. `"same"` gives
     ceil(length / stride) results, with any odd element of padding after; transposed, length * stride.
 
-    The weight is (channels, inputs / groups, *kernel_size), or if transposed (inputs, channels / groups,
-    *kernel_size). A depthwise convolution has a group for each input channel. `output_padding` lengthens a
+    The weight is `(channels, inputs / groups, *kernel_size)`, or if transposed `(inputs, channels / groups,
+    *kernel_size)`. A depthwise convolution has a group for each input channel. `output_padding` lengthens a
     transposed convolution's result. `init` sets the weight's first values.
     """
 

@@ -13,7 +13,7 @@ from ferrule.layers.sources import floats
 
 
 class Dropout(Layer):
-    """In training mode, zeroes each element with chance `rate` and divides the rest by 1 - rate.
+    """In training mode, zeroes each element of any shape with chance `rate` and divides the rest by 1 - rate.
 
     Masks are fresh in every run and the same on every device. They derive from `seed`, or else from the graph's.
     """

@@ -39,8 +39,10 @@ def _fully_connected(context: Context, *sources: Value) -> Value:
 
 
 class MatMul(Layer):
-    """alpha * x @ y, of matrices in the last two axes, either of which may be transposed first. The axes
-    before those broadcast."""
+    """alpha * x @ y, taking (..., m, k) and (..., k, n) to (..., m, n). The leading axes broadcast.
+
+    With `transpose_x` or `transpose_y`, that source's last two axes are exchanged first.
+    """
 
     def __init__(
         self, *, alpha: float = 1, transpose_x: bool = False, transpose_y: bool = False, name: str | None = None

@@ -24,17 +24,26 @@ from ferrule.runtime.feeding import host_array
 
 
 class LossType(Choice):
-    """The formulas of `Loss`, which docs/layers.md lists."""
+    """The terms of `Loss`, for a prediction y and a label t."""
 
     MEAN_ABSOLUTE_ERROR = auto()
+    """abs(y - t)"""
     MEAN_SQUARED_ERROR = auto()
+    """(y - t)^2"""
     SOFTMAX_CROSS_ENTROPY = auto()
+    """-sum(t * log_softmax(y)), for logits"""
     SIGMOID_CROSS_ENTROPY = auto()
+    """ln(1 + e^y) - y * t, for logits"""
     CATEGORICAL_CROSS_ENTROPY = auto()
+    """-sum(t * ln(y)), for probabilities"""
     HINGE = auto()
+    """max(1 - (2t - 1) * y, 0), for labels 0 and 1"""
     HUBER = auto()
+    """d^2 / 2 up to d = delta, then delta * (d - delta / 2), where d = abs(y - t)"""
     COSINE_DISTANCE = auto()
+    """1 - sum(y * t); the inputs are not normalized"""
     LOG = auto()
+    """-t * ln(y + epsilon) - (1 - t) * ln(1 - y + epsilon), for probabilities"""
 
 
 class LossReduction(Choice):
@@ -60,6 +69,7 @@ USERS: Mapping[str, tuple[LossType, ...]] = {
 class Loss(Layer):
     """How far a prediction is from its labels: `loss(prediction, labels, label_weights=None)`.
 
+    `LossType` has the formulas. The result is a scalar, or with `reduction="none"` the terms themselves.
     Labels have the prediction's shape. The two class losses also take class indices, shaped like the prediction
     without `axis`. Each term is multiplied by `weight` and by `label_weights`, which broadcast to the labels.
 

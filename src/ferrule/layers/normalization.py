@@ -44,8 +44,9 @@ class BatchNormalization(Layer):
 
 
 class InstanceNormalization(Layer):
-    """Normalizes each channel of each sample of (batch, channels, ...) over the remaining axes.
+    """y = weight * (x - mean) / sqrt(variance + epsilon) + bias, for each sample and channel of (batch, channels, ...).
 
+    `weight` and `bias` exist only with `affine`, and have an element for each channel.
     With `track_statistics`, training mode moves `running_mean` and `running_var` toward the batch's average
     moments, and inference mode uses those, as in `BatchNormalization`.
     """
@@ -77,9 +78,10 @@ class InstanceNormalization(Layer):
 
 
 class GroupNormalization(Layer):
-    """Normalizes each of `groups` runs of channels in each sample of (batch, channels, ...).
+    """y = weight * (x - mean) / sqrt(variance + epsilon) + bias, in the shape (batch, channels, ...) of x.
 
-    `weight` and `bias` have an element for each channel.
+    The moments are those of each of `groups` runs of channels in each sample. `weight` and `bias` have an element for
+    each channel.
     """
 
     def __init__(self, groups: int, *, epsilon: float = 1e-5, affine: bool = True, name: str | None = None) -> None:
@@ -102,7 +104,10 @@ class GroupNormalization(Layer):
 
 
 class LayerNormalization(Layer):
-    """Normalizes over `axis` and all axes after it. `weight` and `bias` have the shape of those axes."""
+    """y = weight * (x - mean) / sqrt(variance + epsilon) + bias, in the shape of x.
+
+    The moments are those of `axis` and all axes after it. `weight` and `bias` have the shape of those axes.
+    """
 
     def __init__(self, *, axis: int = -1, epsilon: float = 1e-5, affine: bool = True, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -122,7 +127,7 @@ class LayerNormalization(Layer):
 
 
 class RMSNormalization(Layer):
-    """y = weight * x / sqrt(mean(x^2) + epsilon), along the last axis."""
+    """y = weight * x / sqrt(mean(x^2) + epsilon), along the last axis of (..., features). `weight` is (features,)."""
 
     def __init__(self, *, epsilon: float = 1e-6, name: str | None = None) -> None:
         super().__init__(name=name)

@@ -26,6 +26,7 @@ class PoolingType(Choice):
 class Pooling(Layer):
     """The maximum, the average or the L2 norm of each window, over the 1 to 3 spatial axes of (batch, channels, ...).
 
+    A padded axis of length n gives (n - dilation * (kernel_size - 1) - 1) // stride + 1 windows.
     `stride` defaults to `kernel_size`, and `padding` is as for `Convolution`. Padding never wins a maximum; in
     an average it counts as zeros if `count_includes_padding`. With `ceil_mode`, a last partial window counts.
     """

@@ -110,7 +110,7 @@ def _upsample(
 
 
 class PaddingType(Choice):
-    """What `Padding` adds. Padded by 2, the elements 1 2 3 become:"""
+    """What `Padding` adds. Each member shows 1 2 3, padded by 2."""
 
     ZERO = auto()
     """0 0 1 2 3 0 0"""

@@ -10,10 +10,13 @@ from ferrule.graph.tensor import Tensor
 
 
 class Adam(Optimizer):
-    """m = beta1 * m + (1 - beta1) * g;  v = beta2 * v + (1 - beta2) * g^2;
-    w -= rate * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + epsilon).
+    """Adam, for a weight w with the gradient g at step t:
 
-    With `amsgrad`, the largest v so far takes the place of v in the last formula.
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        w -= learning_rate * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + epsilon)
+
+    With `amsgrad`, the largest v so far takes the place of v in the last line. See `Optimizer` for the common settings.
     """
 
     def __init__(
@@ -50,7 +53,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """w *= 1 - rate * weight_decay, and then `Adam`."""
+    """w *= 1 - learning_rate * weight_decay, and then `Adam`."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ class ByValue(Clipping):
 
 
 class ByNorm(Clipping):
-    """Scales down each parameter's gradient whose L2 norm exceeds `limit`."""
+    """g *= min(1, limit / norm(g)) for each parameter's gradient g, by the L2 norm."""
 
     def __init__(self, limit: float = 1) -> None:
         super().__init__(limit=number("limit", limit, above=0))
@@ -29,7 +29,7 @@ class ByNorm(Clipping):
 
 
 class ByGlobalNorm(Clipping):
-    """Scales down all gradients alike if their joint L2 norm exceeds `limit`.
+    """g *= min(1, limit / norm) for every gradient g, by the L2 norm of all of them together.
 
     `custom_global_norm`, unless it is None or 0, is used in place of the measured norm.
     """

@@ -10,9 +10,14 @@ from ferrule.graph.tensor import Tensor
 
 
 class RMSProp(Optimizer):
-    """v = alpha * v + (1 - alpha) * g^2;  m = momentum * m + g / (sqrt(v) + epsilon);  w -= rate * m.
+    """RMSProp, for a weight w with the gradient g:
 
-    If `centered`, v - a^2 takes the place of v under the root, where a = alpha * a + (1 - alpha) * g.
+        v = alpha * v + (1 - alpha) * g^2
+        m = momentum * m + g / (sqrt(v) + epsilon)
+        w -= learning_rate * m
+
+    If `centered`, v - a^2 takes the place of v under the root, where a = alpha * a + (1 - alpha) * g. See `Optimizer`
+    for the common settings.
     """
 
     def __init__(

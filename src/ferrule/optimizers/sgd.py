@@ -10,7 +10,13 @@ from ferrule.graph.tensor import Tensor
 
 
 class SGD(Optimizer):
-    """m = momentum * m + g;  w -= rate * m, or with `nesterov`, w -= rate * (g + momentum * m)."""
+    """Stochastic gradient descent, for a weight w with the gradient g:
+
+        m = momentum * m + g
+        w -= learning_rate * m
+
+    With `nesterov`, g + momentum * m takes the place of m in the last line. See `Optimizer` for the common settings.
+    """
 
     def __init__(
         self,

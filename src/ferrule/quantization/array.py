@@ -30,7 +30,7 @@ WIDTHS = (2, 4, 8)
 class QuantizedArray:
     """Codes of 2, 4 or 8 bits, with a scale for each group of them along the last axis. It never changes.
 
-    `fr.quantize` and `fr.gguf.load` make one. It can be a parameter's values, or a source of
+    `fr.quantize` and `fr.load_gguf` make one. It can be a parameter's values, or a source of
     `fr.kernels.QuantizedMatrixMultiplication`. `np.asarray` gives its values in float32.
     """
 

@@ -23,6 +23,4 @@ from ferrule.onnx.operators import (  # noqa: F401
     signal,
     sorting,
 )
-from ferrule.onnx.operators.registry import OPERATORS
-
-__all__ = ["OPERATORS"]
+from ferrule.onnx.operators.registry import OPERATORS as OPERATORS
