@@ -11,22 +11,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ferrule.backends.cpu.contraction import Contraction, choose_tiling
+from ferrule.backends.cpu.epilogue import LEAST_PREFETCHED, finish_row, prefetch_row
 from ferrule.backends.cpu.pairs import PAIR, dot_pairs
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.axes import Axis, merge_axes, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot, place_of
-from ferrule.codegen.nest import LINE, UNROLLED_COST
+from ferrule.codegen.nest import LINE
 from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Read
-from ferrule.ir.groups import Store, index_symbols
-from ferrule.lang.indexing import Guards
+from ferrule.ir.groups import index_symbols
 from ferrule.lang.kernel import Pointer, Value, Variable
 from ferrule.lang.math import fma
-
-LEAST_PREFETCHED = 2048  # Fewer elements than this are likely to be in cache.
 
 
 class ContractionSchedule(WrittenSchedule[Contraction]):
@@ -149,8 +147,8 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
             with indexer.loop(count) as tile:
                 first = row + tile * height
                 self.prefetch_b(start, panel, first, height)
-                with indexer.when(is_last):
-                    self._prefetch_epilogue(panel, first, height)
+                with indexer.when(is_last), indexer.loop(height) as step:
+                    prefetch_row(self.frame, self._outer_index(first + step), panel * tiling.columns, tiling.columns)
                 self._tile(start, sums, first, height, panel * tiling.columns, width, continues, has_terms)
             row += count * height
         with indexer.when(is_last), indexer.loop(self.row_count, certain=True) as row:
@@ -216,39 +214,6 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         with indexer.loop(share * height) as line:
             indexer.address(self.frame.pointers[self.b.tensor], following + (row * share + line) * LINE).prefetch()
 
-    def _prefetch_epilogue(self, panel: Dim, row: Dim, height: int) -> None:
-        """Fetch what the epilogue will touch for this tile, such as an optimizer's slots, while the tile is summed."""
-        group, indexer = self.frame.group, self.indexer
-        uses: list[Read | Store] = [*group.reads, *group.stores]
-        own = {symbol for dim in (*group.index, *group.shape) for symbol in dims.symbols_of(dim)}
-        large = {
-            (self.frame.pointers[use.tensor], use.offset): None
-            for use in uses
-            if use.tensor.size == self.result.size and dims.symbols_of(use.offset) <= own
-        }
-        if dims.bound(self.result.size) < LEAST_PREFETCHED:
-            return
-        with indexer.loop(height) as step:
-            outer = self._outer_index(row + step)
-            for column in range(0, self.tiling.columns, LINE):
-                place = place_of(group.shape, (*outer, panel * self.tiling.columns + column))
-                for pointer, offset in large:
-                    indexer.address(pointer, dims.substitute(offset, place)).prefetch()
-
     def _outer_index(self, row: Dim) -> Shape:
         """The result's index, but for its column, in the task's `row`."""
         return self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape)
-
-
-def finish_row(frame: Frame, outer: Shape, left: Dim, width: Dim, sums: Pointer, vectors: int) -> None:
-    """Run the epilogue on the `width` adjacent `sums` of the row at `outer`, from the column `left` on."""
-    group, indexer = frame.group, frame.indexer
-
-    def finish(run: Sequence[tuple[Dim, Guards]]) -> None:
-        spots = [
-            Spot(place_of(group.shape, (*outer, left + at)), guards, {group.supplied: indexer.load(sums, at)})
-            for at, guards in run
-        ]
-        frame.store(group.stores, spots)
-
-    indexer.sweep(width, vectors if vectors * group.cost <= UNROLLED_COST else 1, finish)

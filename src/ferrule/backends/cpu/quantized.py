@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from ferrule.backends.cpu.gemm import finish_row
+from ferrule.backends.cpu.epilogue import finish_row
 from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.rounding import RoundBlocks
 from ferrule.backends.cpu.targets import Target

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ferrule.backends.cpu.contraction import TASKS, panel_width
-from ferrule.backends.cpu.gemm import finish_row
+from ferrule.backends.cpu.epilogue import finish_row, prefetch_row
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import Matrix, even_block, multiply
 from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, Patches
@@ -206,6 +206,8 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
         with indexer.loop(points) as point:
             if plan.ahead == IMAGE:
                 self._prefetch_weights(panel, run, point)
+            with indexer.when(run + 1 - plan.runs):
+                self._prefetch_results(panel, point)
             multiply(
                 indexer,
                 self.target,
@@ -227,14 +229,21 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
                 for at in range(0, plan.width, LINE):
                     (address + at).prefetch()
 
+    def _prefetch_results(self, panel: Dim, point: Dim) -> None:
+        patches, side, width = self.patches, self.patches.side, self.plan.width
+        share = math.ceil(patches.block * side / patches.points)
+        with self.indexer.loop(dims.minimum(share, patches.members(self.block) * side - point * share)) as step:
+            line = point * share + step
+            sample, top, left = patches.corner(self.frame, self.block * patches.block + line // side)
+            for column in range(side):
+                prefetch_row(self.frame, (sample, top + line % side, left + column), panel * width, width)
+
     def _finish(self, panel: Dim, member: Dim) -> None:
         indexer, patches, side, width = self.indexer, self.patches, self.patches.side, self.plan.width
         pixels, vectors = self.k.scratch(FLOAT, side * side * width), width // self.k.lanes
         with indexer.loop(vectors) as vector:
-            at = vector * self.k.lanes + indexer.lane.dim
-            points = [
-                indexer.load(self.sums, (member * patches.points + n) * width + at) for n in range(patches.points)
-            ]
+            at, first = vector * self.k.lanes + indexer.lane.dim, member * patches.points
+            points = [indexer.load(self.sums, (first + n) * width + at) for n in range(patches.points)]
             for pixel, x in enumerate(patches.collect(points, side)):
                 indexer.store(pixels, pixel * width + at, x)
         sample, top, left = patches.corner(self.frame, self.block * patches.block + member)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ferrule.backends.cpu.contraction import TASKS, panel_width
-from ferrule.backends.cpu.gemm import finish_row
+from ferrule.backends.cpu.epilogue import finish_row, prefetch_row
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import Matrix, even_block, multiply
 from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, Patches
@@ -99,7 +99,10 @@ class GradientSchedule(WrittenSchedule[PatchGradient]):
             self._spread(IMAGE, first + step, self.top, op.channels)
             with indexer.loop(self.panels) as panel:
                 self._spread(RESULT, first + step, self.left + panel * self.width, self.width)
-                self._multiply(op.patches.members(first + step))
+                with indexer.loop(op.patches.points) as point:
+                    with indexer.when(step + 1 - blocks):
+                        self._prefetch_results(panel, point)
+                    self._multiply(point, op.patches.members(first + step))
                 self._collect(panel, adds=step - 1)
                 with indexer.when(step + 1 - blocks):
                     self._finish(panel)
@@ -111,14 +114,18 @@ class GradientSchedule(WrittenSchedule[PatchGradient]):
             patch = block * patches.block + member
             patches.spread(self.frame, operand, patch, (first, count), to, image=operand == IMAGE)
 
-    def _multiply(self, members: Dim) -> None:
-        indexer, channels, points, width = self.indexer, self.op.channels, self.op.patches.points, self.width
-        with indexer.loop(points) as point:
-            x, dy = (indexer.address(self.points[n], point * self.apart[n]) for n in (IMAGE, RESULT))
-            products = Matrix(indexer.address(self.products, point * width), points * width)
-            multiply(
-                indexer, self.target, products, Matrix(x, 1, channels), Matrix(dy, width), (channels, members, width)
-            )
+    def _multiply(self, point: Dim, members: Dim) -> None:
+        indexer, channels, width = self.indexer, self.op.channels, self.width
+        x, dy = (indexer.address(self.points[n], point * self.apart[n]) for n in (IMAGE, RESULT))
+        products = Matrix(indexer.address(self.products, point * width), self.op.patches.points * width)
+        multiply(indexer, self.target, products, Matrix(x, 1, channels), Matrix(dy, width), (channels, members, width))
+
+    def _prefetch_results(self, panel: Dim, point: Dim) -> None:
+        share = math.ceil(self.op.channels / self.op.patches.points)
+        with self.indexer.loop(dims.minimum(share, self.op.channels - point * share)) as step:
+            for tap in range(TAPS**2):
+                outer = (self.part, *divmod(tap, TAPS), self.top + point * share + step)
+                prefetch_row(self.frame, outer, self.left + panel * self.width, self.width)
 
     def _collect(self, panel: Dim, adds: Dim) -> None:
         indexer, patches, lanes = self.indexer, self.op.patches, self.k.lanes

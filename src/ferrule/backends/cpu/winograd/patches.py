@@ -86,13 +86,8 @@ class Patches:
         `channels` gives the first and their number; they are 0 beyond the last. The points go `to` a pointer, so far
         apart. There is a pass for each axis, because registers would not hold a whole patch.
         """
-        indexer, lanes, reach, (first, count), (pointer, apart) = (
-            frame.indexer,
-            frame.kernel.lanes,
-            self.reach,
-            channels,
-            to,
-        )
+        indexer, lanes, reach = frame.indexer, frame.kernel.lanes, self.reach
+        (first, count), (pointer, apart) = channels, to
         assert frame.group.scheduled is not None
         _, height, width, all_channels = frame.group.scheduled.operands[operand].shape
         sample, top, left = self.corner(frame, patch)
