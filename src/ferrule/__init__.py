@@ -22,6 +22,7 @@ from ferrule.core.errors import (
     UnsupportedError,
 )
 from ferrule.core.precision import Precision
+from ferrule.graph.callbacks import Callback, EarlyStopping, Progress, SaveBest
 from ferrule.graph.cumulative import cumprod, cumsum, prod
 from ferrule.graph.custom_gradient import custom_gradient
 from ferrule.graph.descriptors import TensorDescriptor
@@ -121,12 +122,14 @@ __all__ = [
     "ArgumentError",
     "Array",
     "CallOrderError",
+    "Callback",
     "CompilationOption",
     "DataType",
     "DataTypeError",
     "Device",
     "DeviceError",
     "DeviceType",
+    "EarlyStopping",
     "ExecutionOption",
     "FerruleError",
     "FileAccessError",
@@ -145,7 +148,9 @@ __all__ = [
     "Parameter",
     "Parameters",
     "Precision",
+    "Progress",
     "QuantizedArray",
+    "SaveBest",
     "ShapeError",
     "Tensor",
     "TensorDescriptor",

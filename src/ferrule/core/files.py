@@ -40,8 +40,7 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
 
     The path lies in a folder of its own, which also holds whatever a library writes beside it.
     """
-    if path.exists() and not path.is_file():
-        raise FileAccessError("it is a directory, a device or a pipe, and only a file can be replaced.")
+    _check_replaceable(path)
     if durable:
         remove_abandoned(path.parent)
     with TemporaryDirectory(SUFFIX, PREFIX, path.parent, ignore_cleanup_errors=True) as folder:
@@ -55,6 +54,18 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
     if durable:
         with suppress(OSError):  # Not every system can sync a folder, and the file has been replaced by now.
             _sync(path.parent, os.O_RDONLY)
+
+
+def check_writable(path: object) -> None:
+    """Fail now, if a file that is to be written after long work has no folder that takes it."""
+    with accessing(path) as target:
+        _check_replaceable(target)
+        TemporaryDirectory(SUFFIX, PREFIX, target.resolve().parent).cleanup()
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise FileAccessError("it is a directory, a device or a pipe, and only a file can be replaced.")
 
 
 def remove_abandoned(folder: Path) -> None:

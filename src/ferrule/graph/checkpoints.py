@@ -75,7 +75,8 @@ def _accumulated(accumulator: Accumulator, weights: Iterable[Weight]) -> dict[st
     return {PASSES: accumulator.count} | {SUM + weight.name: accumulator.sum_of(weight) for weight in weights}
 
 
-def save(training: TrainingGraph, path: Path) -> None:
+def save(training: TrainingGraph, path: Path, **more: Any) -> None:
+    """`more` are further entries of the description."""
     with training._locked():
         description, arrays = describe_graph(training.graph)
         description["training"] = {
@@ -92,7 +93,7 @@ def save(training: TrainingGraph, path: Path) -> None:
         storages, reached = _private_storages(training), training._accumulator.reached
         storages |= {} if reached is None else _accumulated(training._accumulator, reached.values())
         arrays |= {name: storage.read() for name, storage in storages.items()}
-    files.write(path, description, arrays)
+    files.write(path, description | more, arrays)
 
 
 def _run_in(description: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -21,9 +21,12 @@ from ferrule.ir.views import full
 if TYPE_CHECKING:
     from ferrule.graph.stepping import Stepper
 
+Metrics = tuple[tuple[str, Tensor], ...]
+"""Scalars that a program gives beside the executable's own outputs."""
 
-def step(training: Stepper) -> Draft:
-    draft = _forward(training, training._outputs)
+
+def step(training: Stepper, *metrics: tuple[str, Tensor]) -> Draft:
+    draft = _forward(training, training._outputs | dict(metrics))
     of_weights, of_tensors = _backward(training, draft)
     training._updater.lower(draft.lowering, _reached(of_weights))
     draft.outputs.update(of_tensors.items())
@@ -68,8 +71,8 @@ def gradients(training: Stepper) -> Draft:
     return draft
 
 
-def evaluation(training: Stepper) -> Draft:
-    scalars = {name: training._outputs[name] for name in training._scalars()}
+def evaluation(training: Stepper, *metrics: tuple[str, Tensor]) -> Draft:
+    scalars = {name: training._outputs[name] for name in training._scalars()} | dict(metrics)
     return training._forward(training._lowering(training=False), scalars, changing=False)
 
 

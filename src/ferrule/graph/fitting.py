@@ -1,81 +1,213 @@
-"""The loops of training over a whole data set."""
+"""The loops of training and evaluation over a whole data set."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ferrule.core.errors import FerruleError
-from ferrule.graph.batches import Batches
-from ferrule.graph.history import History
-from ferrule.runtime.array import Array
+from ferrule.core.display import Bar, notice
+from ferrule.core.errors import ArgumentError, FerruleError, ShapeError
+from ferrule.core.interrupts import Interrupts
+from ferrule.graph.batches import BATCH_SIZE, Arrays, DataSet, Stream, batches_of
+from ferrule.graph.callbacks import Callback, Progress
+from ferrule.graph.drafts import Metrics
+from ferrule.graph.history import VALIDATION, History
+from ferrule.graph.prefetching import Prefetcher
+from ferrule.graph.resuming import Checkpoint, Means, Position, loader_states, set_loader_states
+from ferrule.graph.tensor import Tensor
 
 if TYPE_CHECKING:
+    from ferrule.graph.graph import Path
     from ferrule.graph.training import TrainingGraph
 
 
-def evaluate(training: TrainingGraph, data: Mapping[str, Any], batch_size: int) -> dict[str, float]:
-    batches = Batches(data, training.graph.inputs, batch_size)
-    return _average(training._evaluate, batches.each(), training._scalars())
+def checked_metrics(training: TrainingGraph, metrics: Mapping[str, Tensor] | None) -> Metrics:
+    given = training._named({} if metrics is None else metrics, "metric")
+    for name, tensor in given.items():
+        if tensor.size != 1:
+            raise ShapeError(f"metric {name!r} must be a scalar, but has shape {tensor.shape}. Reduce it with mean().")
+        if training._outputs.get(name, tensor) is not tensor:
+            raise ArgumentError(f"metric {name!r} has the name of another result. Give it one of its own.")
+    return tuple((name, tensor) for name, tensor in given.items() if name not in training._outputs)
 
 
-def fit(
-    training: TrainingGraph,
-    data: Mapping[str, Any],
-    epochs: int,
-    batch_size: int,
-    validation: Mapping[str, Any] | None,
-    *,
-    shuffle: bool,
-    progress: bool,
-) -> History:
-    from tqdm.auto import tqdm  # It is slow to import.
+class Evaluation:
+    """Averages the scalar results over `data`, in inference mode."""
 
-    batches = Batches(data, training.graph.inputs, batch_size)
-    if validation is not None:  # Its faults should show now, not after an epoch.
-        try:
-            first, _ = next(Batches(validation, training.graph.inputs, batch_size).each())
-            training._evaluate(first)
-        except FerruleError as error:
-            error.culprit = f"validation: {error.culprit}" if error.culprit else "validation"
-            raise
-    records = []
-    for epoch in range(epochs):
+    def __init__(self, training: TrainingGraph, data: DataSet, batch_size: int | None, metrics: Metrics) -> None:
+        self.batches = batches_of(data, training._open_inputs(), batch_size, default=BATCH_SIZE)
+        self._run = partial(training._evaluate, metrics=metrics)
+        self._names = [*training._scalars(), *dict(metrics)]
+        self._prefetcher = Prefetcher(training._site.backend, training.graph.inputs)
+
+    def __call__(self, epoch: int = 0) -> dict[str, float]:
+        means = Means(self._names)
+        with closing(self._prefetcher.each(self.batches.each(epoch))) as batches:
+            for arrays, samples in batches:
+                means.add(self._run(arrays), samples)
+        return dict(means)
+
+    def rehearse(self) -> None:
+        """Show the faults of the data now, not after an epoch."""
+        if self.batches.repeatable:
+            self._run(next(self.batches.each()).read(None))
+
+
+class Fit:
+    """One call of `TrainingGraph.fit`. Making it checks the arguments, and changes nothing."""
+
+    def __init__(
+        self,
+        training: TrainingGraph,
+        data: DataSet,
+        validation: DataSet | None,
+        *,
+        epochs: int,
+        batch_size: int | None,
+        shuffle: bool,
+        metrics: Metrics,
+        checkpoint: Path | None,
+        checkpoint_every: int | None,
+        callbacks: list[Callback],
+        shown: bool,
+    ) -> None:
+        self._training, self._data, self._epochs, self._shuffle = training, data, epochs, shuffle
+        self._every, self._callbacks, self._shown = checkpoint_every, callbacks, shown
+        self._batches = _repeatable(batches_of(data, training._open_inputs(), batch_size), epochs)
+        self._prefetcher = Prefetcher(training._site.backend, training.graph.inputs)
+        self._names = series = [*training._scalars(), *dict(metrics)]
+        self._step: Callable[[Mapping[str, Any]], Mapping[str, Any]] = training.execute
+        if metrics:
+            self._step = partial(training._step, request=training._request(), metrics=metrics)
+        self._validate = None
+        if validation is not None:
+            with _validating():
+                size = batch_size if isinstance(validation, Mapping) else None
+                self._validate = Evaluation(training, validation, size, metrics)
+                _repeatable(self._validate.batches, epochs)
+                self._validate.rehearse()
+            series = [*series, *(VALIDATION + name for name in series)]
+            if twice := [name for name in self._names if series.count(name) > 1]:
+                raise ArgumentError(f"metric {twice[0]!r} has the name of a validation series. Give it another.")
+        if checkpoint is None and checkpoint_every:
+            raise ArgumentError("checkpoint_every needs a file to write. Pass checkpoint=.")
+        recipe = {
+            "samples": self._batches.samples,
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "metrics": self._names,
+        }
+        self._checkpoint = None if checkpoint is None else Checkpoint(training, checkpoint, recipe)
+        self._progress, self._interrupts = Progress(training, tuple(series), History([])), Interrupts()
+        self._position, self._unsaved = self._start_of_epoch([]), False
+
+    def run(self) -> History:
+        progress = self._progress
+        self._resume()
+        for callback in self._callbacks:
+            callback.before_fit(progress)
+        with self._interrupts.watching():
+            try:
+                while len(self._position.records) < self._epochs and not progress.stopped:
+                    self._epoch()
+            except KeyboardInterrupt:
+                if self._checkpoint and self._unsaved and not self._interrupts.held:
+                    self._save()
+                    self._tell(f"interrupted. {os.fspath(self._checkpoint.path)} has the run {self._place()}.")
+                raise
+        if len(self._position.records) < self._epochs:
+            self._tell(f"stopped {self._place()}.")
+        return progress.history
+
+    def _resume(self) -> None:
+        if self._checkpoint and (position := self._checkpoint.resume()):
+            set_loader_states(self._data, position.loader_states)
+            if not position.batches:  # What an epoch measures may have changed.
+                position.means = Means(self._names)
+            self._position, self._progress.history = position, History(position.records)
+            self._progress.epoch = len(position.records)
+            rest = "" if len(position.records) < self._epochs else f" That is all that epochs={self._epochs} asks for."
+            self._tell(f"resumed from {os.fspath(self._checkpoint.path)} {self._place()}.{rest}")
+
+    def _epoch(self) -> None:
+        position, progress = self._position, self._progress
+        progress.epoch = len(position.records)
+        title = f"epoch {progress.epoch + 1:{len(str(self._epochs))}}/{self._epochs}"
+        with Bar(title, self._batches.count, shown=self._shown, done=position.batches) as bar:
+            self._steps(bar)
+            if progress.stopped:
+                self._save()
+                return
+            record = dict(position.means)
+            if self._validate:
+                with _validating():
+                    record |= {VALIDATION + name: x for name, x in self._validate(progress.epoch).items()}
+            bar.finish(record)
+        # A checkpoint must not hold an epoch that a callback has yet to see.
+        self._interrupts.hold()
+        records = [*position.records, record]
+        progress.history = History(records)
+        for callback in self._callbacks:
+            callback.after_epoch(progress)
+        self._position, self._unsaved = self._start_of_epoch(records), True
+        self._save()
+        self._interrupts.release()
+
+    def _steps(self, bar: Bar) -> None:
+        position, progress, interrupts = self._position, self._progress, self._interrupts
         # The run's own seed, which `restore` replaces, rather than the graph's.
-        generator = np.random.default_rng([int(training._randomness[0].read()), training.step_count])
-        order = generator.permutation(batches.samples) if shuffle else None
-        title = f"epoch {epoch + 1}/{epochs}"
-        with tqdm(desc=title, total=len(batches), unit="batch", file=sys.stderr, disable=not progress) as bar:
+        seed = [int(self._training._randomness[0].read()), position.first_step] if self._shuffle else None
+        with closing(self._prefetcher.each(self._batches.each(progress.epoch, position.batches, seed))) as batches:
+            for arrays, samples in batches:
+                interrupts.hold()
+                try:
+                    progress.results = self._step(arrays)
+                except FerruleError as error:
+                    error.add_note(f"It came in batch {position.batches + 1} of epoch {progress.epoch + 1}.")
+                    raise
+                position.means.add(progress.results, samples)
+                progress.batch, position.batches, self._unsaved = position.batches, position.batches + 1, True
+                interrupts.release()
+                bar.advance(position.means)
+                for callback in self._callbacks:
+                    callback.after_step(progress)
+                if progress.stopped:
+                    return
+                if self._every and position.batches % self._every == 0:
+                    self._save()
 
-            def advance(means: Mapping[str, float]) -> None:
-                bar.set_postfix(means, refresh=False)
-                bar.update()
+    def _start_of_epoch(self, records: list[dict[str, float]]) -> Position:
+        return Position(records, Means(self._names), self._training.step_count, loader_states(self._data))
 
-            record = _average(training.execute, batches.each(order), training._scalars(), advance if progress else None)
-            if validation is not None:
-                record |= {f"val_{name}": x for name, x in evaluate(training, validation, batch_size).items()}
-            bar.set_postfix(record, refresh=False)
-        records.append(record)
-    return History(records)
+    def _save(self) -> None:
+        if self._checkpoint and self._unsaved:
+            self._checkpoint.write(self._position)
+            self._unsaved = False
+
+    def _place(self) -> str:
+        epochs, batches = len(self._position.records), self._position.batches
+        return f"after batch {batches} of epoch {epochs + 1}" if batches else f"after epoch {epochs}"
+
+    def _tell(self, message: str) -> None:
+        if self._shown:
+            notice(message)
 
 
-def _average(
-    run: Callable[[Mapping[str, Any]], Mapping[str, Array]],
-    batches: Iterable[tuple[Mapping[str, Any], int]],
-    names: list[str],
-    observe: Callable[[Mapping[str, float]], None] | None = None,
-) -> dict[str, float]:
-    """The mean of each named result over `batches`, weighted by their samples. `observe` sees it grow."""
-    means, seen = dict.fromkeys(names, 0.0), 0
-    totals = dict(means)
-    for batch, samples in batches:
-        results, seen = run(batch), seen + samples
-        for name in names:
-            totals[name] += float(results[name]) * samples
-            means[name] = totals[name] / seen
-        if observe:
-            observe(means)
-    return means
+def _repeatable(batches: Arrays | Stream, epochs: int) -> Arrays | Stream:
+    if epochs > 1 and not batches.repeatable:
+        raise ArgumentError(
+            f"an iterator runs only once, but there are {epochs} epochs. Pass a function of the epoch that makes one."
+        )
+    return batches
+
+
+@contextmanager
+def _validating() -> Iterator[None]:
+    try:
+        yield
+    except FerruleError as error:
+        error.culprit = f"validation: {error.culprit}" if error.culprit else "validation"
+        raise

@@ -1,15 +1,19 @@
 """Running a graph forward."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import closing
 
 import numpy as np
 
-from ferrule.core.errors import ArgumentError
+from ferrule.core.arguments import flag
+from ferrule.core.display import Bar
+from ferrule.core.dtypes import HostArray
+from ferrule.core.errors import ArgumentError, ShapeError, listing
 from ferrule.core.precision import Precision
-from ferrule.graph.batches import Batches
+from ferrule.graph.batches import BATCH_SIZE, DataSet, batches_of
 from ferrule.graph.graph import Graph
 from ferrule.graph.options import CompilationOption, Options
+from ferrule.graph.prefetching import Prefetcher
 from ferrule.graph.requests import Request
 from ferrule.graph.routine import Inputs, Routine
 from ferrule.graph.runner import Runner
@@ -44,15 +48,22 @@ class InferenceGraph(Runner):
             raise ArgumentError("an InferenceGraph has no gradient pass for 'compute_all_gradients'. Use fr.gradient.")
         self._start()
 
-    def predict(self, data: Mapping[str, Any], *, batch_size: int = 256) -> dict[str, Array]:
-        """The outputs for all samples of `data`, computed in batches and joined on the host."""
-        batches = Batches(data, self._graph.inputs, batch_size)
-        parts: dict[str, list[Any]] = {name: [] for name in self._outputs}
-        axes = {name: batches.axis_in(name, output.shape) for name, output in self._outputs.items()}
-        for batch, _ in batches.each():
-            for name, result in self.execute(batch).items():
-                parts[name].append(result.numpy())
-        return {name: Array(np.concatenate(arrays, axes[name])) for name, arrays in parts.items()}
+    def predict(self, data: DataSet, *, batch_size: int | None = None, progress: bool = True) -> dict[str, Array]:
+        """The outputs for all samples of `data`, computed in batches and joined on the host.
+
+        `data` is as for `TrainingGraph.fit`. Arrays are cut into batches of 256 unless `batch_size` says otherwise.
+        `progress` draws a bar while it runs, on a terminal or in a notebook.
+        """
+        batches = batches_of(data, self._open_inputs(), batch_size, default=BATCH_SIZE)
+        axes = {name: batches.axis.in_output(name, output.shape) for name, output in self._outputs.items()}
+        parts: dict[str, list[HostArray]] = {name: [] for name in self._outputs}
+        ready = Prefetcher(self._site.backend, self._graph.inputs).each(batches.each())
+        with Bar("predicting", batches.count, shown=flag("progress", progress)) as bar, closing(ready):
+            for arrays, _ in ready:
+                for name, result in self.execute(arrays).items():
+                    parts[name].append(result.numpy())
+                bar.advance({})
+        return {name: Array(_joined(name, arrays, axes[name])) for name, arrays in parts.items()}
 
     def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         with self._locked():
@@ -61,3 +72,10 @@ class InferenceGraph(Runner):
 
     def _main(self) -> Routine:
         return self._routine(Runner._draft_inference)
+
+
+def _joined(output: str, parts: list[HostArray], axis: int) -> HostArray:
+    if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
+        shapes = listing(dict.fromkeys(part.shape for part in parts), limit=3)
+        raise ShapeError(f"output {output!r} has batches of shapes {shapes}, which cannot be joined. Use execute.")
+    return np.concatenate(parts, axis)

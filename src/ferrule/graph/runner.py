@@ -290,6 +290,11 @@ class Runner:
     def _main_result(self) -> str:
         return list(self._outputs)[-1]
 
+    def _open_inputs(self) -> dict[str, Tensor]:
+        """The inputs that a call can be given, with those that it may leave out last."""
+        inputs = [(name, x) for name, x in self._graph.inputs.items() if name not in self._feeds.fixed]
+        return dict(sorted(inputs, key=lambda pair: pair[0] in self._feeds.bound))
+
     def _linkable(self) -> dict[str, Tensor]:
         return {**self._graph.outputs, **self._outputs}
 
@@ -402,10 +407,10 @@ class Runner:
         slot = node.payload
         return self._states.setdefault(slot, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
 
-    def _named(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _named(self, outputs: Mapping[str, Tensor], noun: str = "output") -> dict[str, Tensor]:
         if not isinstance(outputs, Mapping):
-            raise DataTypeError(f"outputs must map names to tensors, but is a {type(outputs).__name__}.")
+            raise DataTypeError(f"{noun}s must map names to tensors, but is a {type(outputs).__name__}.")
         for name, tensor in outputs.items():
-            with blaming(f"output {text('the name of an output', name)!r}"):
+            with blaming(f"{noun} {text(f'the name of each {noun}', name)!r}"):
                 self._graph._member(tensor)
         return dict(outputs)

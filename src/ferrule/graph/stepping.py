@@ -80,12 +80,15 @@ class Stepper(Runner):
         if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
             return self._execute_forward(inputs, request)
         with self._locked():
-            if self.optimizer is None:
-                return self._accumulate(inputs, request)
-            routine = self._routine(drafts.step)
-            if self._updater.scheduled:
+            return self._step(inputs, request) if self.optimizer else self._accumulate(inputs, request)
+
+    def _step(self, inputs: Inputs, request: Request, metrics: drafts.Metrics = ()) -> dict[str, Array]:
+        with self._locked():
+            routine, scheduled = self._routine(drafts.step, *metrics), self._updater.scheduled
+            if scheduled:
                 self._updater.write_rate()
-            self._allow_plain(partial(self._updater.scheduled_step, routine) if self._updater.scheduled else routine)
+            if not metrics:
+                self._allow_plain(partial(self._updater.scheduled_step, routine) if scheduled else routine)
             self._check_numerics(inputs, request, drafts.trial, (), True)
             return named(self._perform(routine, inputs, request))
 
@@ -147,9 +150,9 @@ class Stepper(Runner):
             self._accumulator.reached = None
             return {}
 
-    def _evaluate(self, inputs: Inputs) -> Outcome:
+    def _evaluate(self, inputs: Inputs, metrics: drafts.Metrics = ()) -> Outcome:
         with self._locked():
-            routine = self._routine(drafts.evaluation)
+            routine = self._routine(drafts.evaluation, *metrics)
             return self._perform(routine, inputs, self._request(), is_run=False)
 
     def _conclude(self, outcome: Outcome, request: Request) -> None:

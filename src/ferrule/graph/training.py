@@ -15,6 +15,8 @@ from ferrule.core.errors import (
 )
 from ferrule.core.precision import Precision
 from ferrule.graph import checkpoints, drafts, fitting
+from ferrule.graph.batches import DataSet
+from ferrule.graph.callbacks import Callback, Progress, as_callbacks
 from ferrule.graph.controls import OptimizerControls
 from ferrule.graph.graph import Path
 from ferrule.graph.history import History
@@ -166,31 +168,60 @@ class TrainingGraph(OptimizerControls):
 
     # Data sets and files
 
-    def evaluate(self, data: Mapping[str, Any], *, batch_size: int = 256) -> dict[str, float]:
-        """The loss and every other scalar output in inference mode, averaged over the samples of `data`."""
-        return fitting.evaluate(self, data, batch_size)
+    def evaluate(
+        self, data: DataSet, *, batch_size: int | None = None, metrics: Mapping[str, Tensor] | None = None
+    ) -> dict[str, float]:
+        """The loss, every other scalar output and the `metrics` in inference mode, averaged over the samples of `data`.
+
+        `data` is as for `fit`. Arrays are cut into batches of 256 unless `batch_size` says otherwise.
+        """
+        return fitting.Evaluation(self, data, batch_size, fitting.checked_metrics(self, metrics))()
 
     def fit(
         self,
-        data: Mapping[str, Any],
+        data: DataSet,
         *,
         epochs: int,
-        batch_size: int,
-        validation: Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        validation: DataSet | None = None,
         shuffle: bool = True,
+        metrics: Mapping[str, Tensor] | None = None,
+        checkpoint: Path | None = None,
+        checkpoint_every: int | None = None,
+        callbacks: Iterable[Callback | Callable[[Progress], object]] = (),
         progress: bool = True,
     ) -> History:
-        """Train for `epochs` passes over `data`, which maps input names to arrays of all samples.
+        """Train for `epochs` passes over `data`, and return the means of the loss and the `metrics` in each.
 
-        The last batch may be short. After each epoch, `validation` is evaluated. The order of samples depends on
-        the graph's seed and the step count. `progress` draws a bar on standard error.
+        `data` maps input names to arrays of all samples, which may be memory-mapped. They are cut into batches of
+        `batch_size`, the last of which may be short, and `shuffle` draws their order from the seed and the step count.
+        Or `data` is an iterable of batches, such as a PyTorch `DataLoader`, or a function that gives one for the number
+        of an epoch. Such a batch maps input names to arrays, or lists arrays in the order of the graph's inputs.
+
+        `validation` is data of either kind, which is evaluated after each epoch. `metrics` maps names to scalar
+        tensors. `callbacks` are `Callback`s, or functions to call with a `Progress` after each epoch. `progress`
+        reports on standard error.
+
+        The file `checkpoint` is written after each epoch, after every `checkpoint_every` batches of one, when a
+        callback stops the run, and at Ctrl-C, which waits for the end of the step. If the file exists, the run
+        resumes from it, bit for bit, and `epochs` includes those that it has behind it.
         """
-        epochs, shuffle = integer("epochs", epochs, least=0), flag("shuffle", shuffle)
         self._updater.needed()
         check_options("fit", self._request())
-        return fitting.fit(
-            self, data, epochs, batch_size, validation, shuffle=shuffle, progress=flag("progress", progress)
-        )
+        every = None if checkpoint_every is None else integer("checkpoint_every", checkpoint_every, least=1)
+        return fitting.Fit(
+            self,
+            data,
+            validation,
+            epochs=integer("epochs", epochs, least=0),
+            batch_size=batch_size,
+            shuffle=flag("shuffle", shuffle),
+            metrics=fitting.checked_metrics(self, metrics),
+            checkpoint=checkpoint,
+            checkpoint_every=every,
+            callbacks=as_callbacks(callbacks),
+            shown=flag("progress", progress),
+        ).run()
 
     def save(self, path: Path) -> None:
         """Write the graph, its weights and the whole state of training, from which a run continues bit for bit."""

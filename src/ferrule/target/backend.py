@@ -129,6 +129,16 @@ class Loaded(Protocol):
         """For a program that prepares nothing. `slots` are all but its constants and its status."""
 
 
+class Stage(Protocol):
+    """Takes one array at a time to a device, from any thread and beside the work that the device is doing."""
+
+    def room(self, shape: tuple[int, ...], dtype: DataType) -> HostArray:
+        """The host memory from which `send` copies. An array that is made there saves a copy."""
+
+    def send(self, array: HostArray) -> Data:
+        """A copy of a row-major `array` on the device, which the next `send` overwrites."""
+
+
 class Backend(Protocol):
     """The half of a back end that owns a device."""
 
@@ -164,5 +174,8 @@ class Backend(Protocol):
 
     def download(self, source: Any) -> HostArray:
         """The contents of an array from `allocate`, which may share its memory."""
+
+    def stage(self) -> Stage | None:
+        """A new stage, unless programs read the host's memory where it lies."""
 
     def load(self, program: Program, threads: int) -> Loaded: ...

@@ -98,6 +98,9 @@ class CpuBackend:
     def download(self, source: HostArray) -> HostArray:
         return source
 
+    def stage(self) -> None:
+        return None
+
     def load(self, program: Program, threads: int) -> LoadedProgram:
         # A worker that loses its core in the middle of a task stalls the whole launch.
         return LoadedProgram(program, self.compiler.target, min(threads, host.usable_cores()))

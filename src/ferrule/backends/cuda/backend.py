@@ -11,6 +11,7 @@ from ferrule.backends.cuda.convolution import Cudnn
 from ferrule.backends.cuda.cublas import Cublas
 from ferrule.backends.cuda.launcher import LoadedProgram
 from ferrule.backends.cuda.memory import Allocation
+from ferrule.backends.cuda.staging import PinnedStage
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, DeviceArray
 from ferrule.target.program import Program
@@ -66,6 +67,9 @@ class CudaBackend:
             checked(cu.cuMemcpyDtoHAsync(array.ctypes.data, source.address, array.nbytes, self.context.stream))
             checked(cu.cuStreamSynchronize(self.context.stream))
         return array
+
+    def stage(self) -> PinnedStage:
+        return PinnedStage(self.context, self.gpu)
 
     def load(self, program: Program, threads: int) -> LoadedProgram:
         return LoadedProgram(program, self)

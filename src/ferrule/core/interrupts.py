@@ -1,0 +1,45 @@
+"""Making Ctrl-C wait for the end of a piece of work."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    """Between `hold` and `release`, a first Ctrl-C waits. A second does not, so that nothing can be uninterruptible.
+
+    It has that effect inside `watching`, on the main thread, which is the only one that Python interrupts.
+    """
+
+    def __init__(self) -> None:
+        self.held = self._pending = False
+        self._usual: Callable[[int, FrameType | None], Any] = signal.default_int_handler
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        usual = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(usual):
+            yield
+            return
+        self._usual = usual
+        signal.signal(signal.SIGINT, self._handle)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)
+
+    def hold(self) -> None:
+        self.held = True
+
+    def release(self) -> None:
+        self.held = False
+        if self._pending:
+            self._handle(signal.SIGINT, None)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._pending = self.held and not self._pending
+        if not self._pending:
+            self._usual(number, frame)
