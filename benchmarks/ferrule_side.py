@@ -24,9 +24,10 @@ def on_device(arrays: Mapping[str, np.ndarray], machine: Machine) -> Mapping[str
 class Training(Contender):
     def __init__(self, workload: Workload, machine: Machine) -> None:
         network = getattr(ferrule_networks, workload.network)(workload.shape, workload.classes, **workload.settings)
-        graph = fr.Graph(seed=0)
-        logits = network(graph.input("x", ("batch", *workload.shape)))
-        loss = fr.layers.Loss("softmax_cross_entropy")(logits, graph.input("y", ("batch",), "int64"))
+        graph, data = fr.Graph(seed=0), workload.data()
+        x, y = (graph.input(name, ("batch", *array.shape[1:]), array.dtype.name) for name, array in data.items())
+        logits = network(x)
+        loss = fr.layers.Loss("softmax_cross_entropy")(logits, y)
         optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
         graph.output("logits", logits)
         self._training = fr.TrainingGraph(
@@ -34,7 +35,7 @@ class Training(Contender):
         )
         if machine.precision == "float16":
             self._training.loss_scale = LOSS_SCALE
-        self._inputs = on_device(workload.data(), machine)
+        self._inputs = on_device(data, machine)
 
     def weights(self) -> dict[str, np.ndarray]:
         return self._training.graph.state_dict()

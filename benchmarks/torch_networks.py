@@ -86,3 +86,55 @@ def transformer(shape: Shape, classes: int, depth: int, heads: int, hidden: int)
 def lstm(shape: Shape, classes: int, depth: int, hidden: int) -> nn.Module:
     recurrent = nn.LSTM(shape[-1], hidden, depth, batch_first=True)
     return nn.Sequential(recurrent, Apply(lambda results: results[0][:, -1]), nn.Linear(hidden, classes))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, before: int, width: int, stride: int, first: bool) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            normalized_convolution(before, width, 1, 1),
+            nn.ReLU(inplace=True),
+            normalized_convolution(width, width, 3, stride),
+            nn.ReLU(inplace=True),
+            normalized_convolution(width, 4 * width, 1, 1),
+        )
+        self.shortcut = normalized_convolution(before, 4 * width, 1, stride) if first else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.body(x).add_(self.shortcut(x)).relu_()
+
+
+def bottleneck_resnet(shape: Shape, classes: int, widths: Shape, depths: Shape) -> nn.Module:
+    stem = normalized_convolution(shape[0], widths[0], 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    blocks, before = [], widths[0]
+    for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+        for number in range(depth):
+            blocks.append(Bottleneck(before, width, 2 if stage and not number else 1, not number))
+            before = 4 * width
+    return nn.Sequential(*stem, *blocks, Apply(lambda x: x.mean((2, 3))), nn.Linear(before, classes))
+
+
+class GptBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norm = heads, nn.LayerNorm(width)
+        self.project, self.join = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (y.unflatten(2, (self.heads, -1)).transpose(1, 2) for y in self.project(self.norm(x)).chunk(3, 2))
+        heads = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.join(heads.transpose(1, 2).flatten(2))
+        return x + self.feed_forward(x)
+
+
+class Gpt(nn.Module):
+    def __init__(self, shape: Shape, classes: int, depth: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.words, self.positions = nn.Embedding(classes, width), nn.Parameter(torch.zeros(*shape, width))
+        self.blocks = nn.Sequential(*(GptBlock(width, heads) for _ in range(depth)), nn.LayerNorm(width))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.blocks(self.words(tokens) + self.positions) @ self.words.weight.T

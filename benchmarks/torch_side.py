@@ -1,6 +1,7 @@
 """PyTorch's contenders, set up to be as fast as it can be at the machine's precision."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ class Training(Contender):
         def loss() -> torch.Tensor:
             # A CUDA graph cannot capture autocast's cache, and each weight is cast once in any case.
             with torch.autocast(device.type, narrow, enabled=narrow is not None, cache_enabled=False):
-                return torch.nn.functional.cross_entropy(self._network(x), y)
+                return torch.nn.functional.cross_entropy(self._network(x).flatten(0, -2), y.flatten())
 
         self._loss = loss
         self._scaler = torch.amp.GradScaler(device.type, LOSS_SCALE) if narrow is torch.float16 else None
@@ -135,6 +136,20 @@ class Alternating(Training):
         return np.array([self.step().cpu().numpy() for _ in range(steps)])
 
 
+def captured(step: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """`step` as a CUDA graph, and the result that each replay renews. It runs a few times first, and the peak of
+    the device's memory is counted from after that."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, step()
+
+
 class CapturedTraining(Training):
     """The whole step as one CUDA graph, after `torch.compile` if `compiled`."""
 
@@ -149,16 +164,7 @@ class CapturedTraining(Training):
         super().__init__(workload, machine, weights, memory_format)
         if compiled:
             self._compile()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(3):
-                super().step()
-        torch.cuda.synchronize()
-        self._optimizer.zero_grad()
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
-            self._result = super().step()
+        self._graph, self._result = captured(super().step)
         # Capturing needed real steps first. Undo them in place, since the graph holds the addresses.
         load(self._network, weights)
         for slots in self._optimizer.state.values():

@@ -88,6 +88,13 @@ class Context:
             status, free, _ = cu.cuMemGetInfo()
             return int(checked((status, free)))
 
+    def peak_bytes(self) -> int:
+        """The most memory that has been in use at one time."""
+        with self:
+            return int(
+                checked(cu.cuMemPoolGetAttribute(self.pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH))
+            )
+
     def collect(self) -> None:
         """Release what is `retired`. That waits for the whole GPU, which must not happen in the middle of a
         capture, where Python's collector might call a destructor."""
