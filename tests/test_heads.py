@@ -1,4 +1,4 @@
-"""The heads of attention are views of wider rows, and a CPU's products read and write them in place."""
+"""The heads of attention are views of wider rows, and a CPU reads and writes them in place."""
 
 from functools import partial
 
@@ -19,11 +19,11 @@ def test_values_and_gradients(device):
     check(Case("heads", ours, theirs, inputs), device)
 
 
-def test_only_the_keys_are_copied():
+def test_nothing_is_copied():
     g = fr.Graph()
     weights = [g.parameter(name, (128, 128)) for name in "qkvo"]
     g.output("y", attend(fr.layers.Attention(), g.input("x", ("batch", "length", 128)), *weights))
     inference = fr.InferenceGraph(g, device="cpu")
     inference.compile({"batch": 4, "length": 128})
-    products, softmax, transposition = 6, 1, 1
-    assert len(inference._main().executable._current.plan.program.step) == products + softmax + transposition
+    products, attention = 4, 1
+    assert len(inference._main().executable._current.plan.program.step) == products + attention

@@ -39,14 +39,19 @@ def masked(frame: Frame, scores: Value, index: Shape) -> Value:
 class RunningSoftmax:
     """The largest score so far in each lane, and the sum of the powers of the scores less that."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.peak, self.total = (Variable(frame.kernel.constant(x, FLOAT, vector=True)) for x in (-math.inf, 0))
+    def __init__(self, peak: Value, total: Value) -> None:
+        self.peak, self.total = Variable(peak), Variable(total)
+
+    @staticmethod
+    def shift(peak: Value) -> Value:
+        """What to subtract from scores whose largest is `peak`."""
+        return peak.equals(-math.inf).select(0.0, peak)
 
     def meet(self, largest: Value) -> tuple[Value, Value]:
         """Take in a block's largest score. Returns what to subtract from its scores, and what shrinks older sums."""
         old = self.peak.value
         self.peak.value = peak = maximum(old, largest)
-        shift = peak.equals(-math.inf).select(0.0, peak)
+        shift = self.shift(peak)
         shrink = exp(old - shift)
         self.total.value *= shrink
         return shift, shrink
@@ -79,7 +84,8 @@ def trace_one_by_one(frame: Frame) -> tuple[Dim, Dim]:
         if y.operands[KEYS].shape[3] == 1:  # No read depends on the lane, so all lanes have it, and one must count it.
             query = [k.lane(DataType.INT32).equals(0).select(query[0], 0.0)]
         sums = [Variable(k.constant(0, FLOAT, vector=True)) for _ in features(VALUES)]
-        softmax, seen = RunningSoftmax(frame), keys_seen(frame, row[3])
+        softmax = RunningSoftmax(*(k.constant(x, FLOAT, vector=True) for x in (-math.inf, 0)))
+        seen = keys_seen(frame, row[3])
         with indexer.loop(dims.ceildiv(dims.ceildiv(seen, k.lanes) - part, parts)) as turn:
             first = (turn * parts + part) * k.lanes  # Blocks are dealt out to the parts in turn.
             # Keys beyond the last that is seen repeat it, and get no weight.

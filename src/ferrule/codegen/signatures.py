@@ -6,6 +6,7 @@ from functools import partial
 
 from ferrule.ir.elements import Element, walk
 from ferrule.ir.groups import Group
+from ferrule.ir.parts import Part
 from ferrule.ir.value import Value
 from ferrule.target.program import Buffer
 
@@ -36,5 +37,6 @@ def signature(group: Group, buffers: Mapping[Value, Buffer]) -> tuple[Hashable, 
     y = group.scheduled
     settings = {field.name: getattr(group, field.name) for field in fields(group)}
     settings["stores"] = tuple(map(parts, group.stores))
-    scheduled = y and (y.op, repr(y.op), tuple(operand.type for operand in y.operands))
+    results = tuple(store.tensor.op.index for store in group.stores if isinstance(store.tensor.op, Part))
+    scheduled = y and (y.op, repr(y.op), tuple(operand.type for operand in y.operands), results)
     return (tuple(map(parts, elements)), described(tuple(settings.values())), scheduled), list(places)

@@ -59,12 +59,23 @@ def cached_operands(value: Value) -> list[Value] | None:
     if not (isinstance(op, Attention) and op == Attention(op.scale, causal=True, unmasked=0, dropout=0)):
         return None
     q, k, v, offset, _, *masks = value.operands
-    narrow = all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST for x in (k, v))
-    if offset.op == literal(0, offset.dtype).op or value.dtype is not DataType.FLOAT32 or not narrow:
+    if offset.op == literal(0, offset.dtype).op or not fits_a_task(k, v):
         return None
-    stored = (x.operands[0] if isinstance(x.op, Cast) and x.operands[0].dtype in HALVES else x for x in (k, v))
-    position = cast(each.minimum(each.maximum(offset, -q.shape[3]), k.shape[2]), DataType.INT32)
-    return [Place()(x) for x in (q, *stored, position, *masks)]
+    return [Place()(x) for x in (q, as_stored(k), as_stored(v), first_position(offset, q, k), *masks)]
+
+
+def fits_a_task(k: Value, v: Value) -> bool:
+    """Whether a written schedule can take these keys and values."""
+    return all(x.dtype is DataType.FLOAT32 and isinstance(x.shape[3], int) and x.shape[3] <= WIDEST for x in (k, v))
+
+
+def as_stored(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, Cast) and x.operands[0].dtype in HALVES else x
+
+
+def first_position(offset: Value, q: Value, k: Value) -> Value:
+    """`offset` as an int32, limited to the range in which it makes a difference."""
+    return cast(each.minimum(each.maximum(offset, -q.shape[3]), k.shape[2]), DataType.INT32)
 
 
 def attend_one_by_one(scale: float, operands: list[Value], tasks: int) -> Value:

@@ -201,6 +201,15 @@ def exp(x: Value) -> Value:
     return _scaled_exp(shifted, fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)))
 
 
+def decay(x: Value) -> Value:
+    """e^x for a float32 `x` that is not positive, in two thirds of the instructions of `exp`. Below 1e-38 it is 0."""
+    x = (x < -88.0).select(-88.0, x)
+    shifted = fma(1 / math.log(2), x, ROUNDER + 127)  # Its low bits are the exponent field of 2^n.
+    n = shifted - (ROUNDER + 127)
+    power = (shifted.bitcast(DataType.INT32) << 23).bitcast(DataType.FLOAT32)
+    return polynomial(fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)), (1.0, 1.0, *EXP)) * power
+
+
 @for_float32
 def exp2(x: Value) -> Value:
     """2^x, which is exact for whole numbers."""

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ferrule.backends.cpu import host, jit, memory
-from ferrule.backends.cpu.attention import AttendInTiles, TileSchedule
+from ferrule.backends.cpu.attention.backward import BackwardSchedule
+from ferrule.backends.cpu.attention.forward import ForwardSchedule
+from ferrule.backends.cpu.attention.primitives import AttendInTiles, TileGradients, attention
 from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.emitter import emit
 from ferrule.backends.cpu.gemm import ContractionSchedule
@@ -47,7 +49,8 @@ class CpuCompiler:
             Contraction: partial(ContractionSchedule.trace, target=target),
             UnpackingContraction: partial(UnpackingSchedule.trace, target=target),
             PackedProduct: partial(PackedSchedule.trace, target=target),
-            AttendInTiles: partial(TileSchedule.trace, target=target),
+            AttendInTiles: partial(ForwardSchedule.trace, target=target),
+            TileGradients: partial(BackwardSchedule.trace, target=target),
             Points: PointsSchedule.trace,
             PatchGradient: partial(GradientSchedule.trace, target=target),
             PointProducts: partial(ProductSchedule.trace, target=target),
@@ -55,7 +58,9 @@ class CpuCompiler:
         }
 
     def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
-        return legalize(value, self.target, winograd=Optimization.WINOGRAD not in disabled)
+        return attention(value, self.target, precision) or legalize(
+            value, self.target, winograd=Optimization.WINOGRAD not in disabled
+        )
 
     def workspace_bytes(self, group: Group) -> int:
         return 0

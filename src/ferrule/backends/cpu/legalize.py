@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import reduce
 from itertools import product
 
-from ferrule.backends.cpu.attention import cached_attention
 from ferrule.backends.cpu.contraction import contract, panel_width, sum_type
 from ferrule.backends.cpu.memory import CACHE_LINE
 from ferrule.backends.cpu.pairs import paired_operands
@@ -16,7 +15,6 @@ from ferrule.backends.cpu.winograd.choice import in_patches
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
-from ferrule.ir.attention import Attention
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
 from ferrule.ir.groups import index_symbols
 from ferrule.ir.layout import Place
@@ -48,8 +46,6 @@ NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's
 
 
 def legalize(value: Value, target: Target, *, winograd: bool) -> Value | None:
-    if isinstance(value.op, Attention):
-        return cached_attention(value)
     if isinstance(value.op, QuantizedMatMul) and value.dtype is DataType.FLOAT32:
         a, *parts = value.operands
         return packed_product(target, value.op, a, parts) or unpacking_product(target, value.op, a, parts)

@@ -25,11 +25,12 @@ class Matrix(NamedTuple):
 
 
 def multiply(
-    indexer: Indexer, target: Target, sums: Matrix, a: Matrix, b: Matrix, sizes: tuple[int, Dim, int], adds: Dim = -1
+    indexer: Indexer, target: Target, sums: Matrix, a: Matrix, b: Matrix, sizes: tuple[Dim, Dim, int], adds: Dim = -1
 ) -> None:
     """Store `a @ b` in `sums`, or add it to them if `adds` is not negative.
 
-    The `sizes` are the rows, the depth, and the columns, which are those of one register tile.
+    The `sizes` are the rows, the depth, and the columns, which are those of one register tile. Rows whose number is
+    known only at run time are rounded up to a multiple of the target's `tile_rows`.
     """
     rows, depth, columns = sizes
     lanes = [first + indexer.lane.dim for first in range(0, columns, target.lanes)]
@@ -56,6 +57,10 @@ def multiply(
             for place, total in zip(line, variables, strict=True):
                 indexer.store(sums.pointer, place, total.value)
 
+    if not isinstance(rows, int):
+        with indexer.loop(dims.ceildiv(rows, target.tile_rows)) as number:
+            tile(number * target.tile_rows, target.tile_rows)
+        return
     # Tiles of nearly equal height, because a short one would wait for its own multiply-adds.
     count = math.ceil(rows / min(MOST_ROWS, target.tile_rows * target.tile_vectors // len(lanes)))
     height, taller = divmod(rows, count)

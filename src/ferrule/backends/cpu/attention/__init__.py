@@ -1,0 +1,1 @@
+"""Attention in tiles, forward and backward."""
