@@ -12,7 +12,7 @@ from networks import bits_of, classifier, samples, trainer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ferrule as fr
-from ferrule.core import display
+from ferrule.core import progress
 from ferrule.optimizers import SGD
 
 
@@ -275,7 +275,7 @@ def test_batches_that_are_uploaded_ahead_are_the_right_ones(dtype):
 
 
 def test_a_terminal_gets_a_bar_and_a_log_only_lines(capsys, monkeypatch):
-    monkeypatch.setattr(display, "REDRAW_SECONDS", 0)
+    monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
     training, _ = recording()
     training.fit(FIVE, epochs=1, batch_size=4)
     assert re.fullmatch(r"epoch 1/1  loss 11.0000  \([\d.]+ .?s\)\n", capsys.readouterr().err)

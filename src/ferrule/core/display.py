@@ -1,23 +1,6 @@
-"""What a person who waits sees on standard error: notices, and a bar."""
+"""Text for people: quantities, and tables of them."""
 
-from __future__ import annotations
-
-import logging
-import sys
-import time
-from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any, Self
-
-LOGGER = logging.getLogger("ferrule")
-REDRAW_SECONDS = 0.1
-BAR = "{desc}  {bar:20}  {n_fmt}/{total_fmt}  {remaining} left{unit}"
-COUNTER = "{desc}  batch {n_fmt}  {elapsed}{unit}"
-
-
-def notice(message: str) -> None:
-    """Say something that is no fault. It is logged as a warning, the lowest level that shows without any setup."""
-    LOGGER.warning("ferrule: %s", message)
+from collections.abc import Mapping, Sequence
 
 
 def duration(seconds: float) -> str:
@@ -28,7 +11,7 @@ def duration(seconds: float) -> str:
     value, unit = next(
         ((seconds * k, u) for k, u in ((1, "s"), (1e3, "ms")) if seconds * k >= 1), (seconds * 1e6, "us")
     )
-    return f"{value:.{(value < 10) + (value < 100)}f} {unit}"
+    return f"{_three_digits(value)} {unit}"
 
 
 def figures(values: Mapping[str, float]) -> str:
@@ -38,57 +21,37 @@ def figures(values: Mapping[str, float]) -> str:
     )
 
 
-class Bar:
-    """Shows how far a loop is, on a terminal or in a notebook, and vanishes after it. A log file gets only `finish`."""
+def amount(nbytes: int) -> str:
+    """A number of bytes to about three digits."""
+    return _scaled(nbytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB"))
 
-    def __init__(self, title: str, total: int | None, *, shown: bool, done: int = 0) -> None:
-        self._title, self._total, self._shown, self._done = title, total, shown, done
-        self._start = time.perf_counter()
-        self._live = shown and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-        self._drawn, self._stack = self._start, ExitStack()
-        self._meter: Any = None
 
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self._start
+def abbreviated(count: int) -> str:
+    """A count to about three digits."""
+    return _scaled(count, 1000, ("", " k", " M", " G", " T"))
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *failure: object) -> None:
-        self._stack.close()
+def _scaled(count: int, base: int, units: Sequence[str]) -> str:
+    power = sum(count >= 999.5 * base**n for n in range(len(units) - 1))
+    return (_three_digits(count / base**power) if power else str(count)) + units[power]
 
-    def advance(self, values: Mapping[str, float]) -> None:
-        """Count a batch. `values` are read only if the bar is due to be drawn."""
-        self._done += 1
-        if self._live and time.perf_counter() - self._drawn >= REDRAW_SECONDS:
-            meter = self._meter = self._open() if self._meter is None else self._meter
-            meter.unit = figures(values)  # The field that is meant for this puts a comma first.
-            meter.update(self._done - meter.n)
-            self._drawn = time.perf_counter()
 
-    def finish(self, values: Mapping[str, float]) -> None:
-        """Replace the bar by a line that stays."""
-        self._stack.close()
-        if self._shown:
-            print(f"{self._title}{figures(values)}  ({duration(self.seconds)})", file=sys.stderr, flush=True)
+def _three_digits(value: float) -> str:
+    return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}"
 
-    def _open(self) -> Any:
-        from tqdm import tqdm  # It is slow to import.
-        from tqdm.contrib.logging import logging_redirect_tqdm
 
-        if not LOGGER.hasHandlers():  # A notice then goes above the bar, not through it.
-            self._stack.enter_context(logging_redirect_tqdm([LOGGER]))
-        meter = tqdm(
-            desc=self._title,
-            total=self._total,
-            initial=self._done - 1,
-            unit="",
-            bar_format=BAR if self._total else COUNTER,
-            file=sys.stderr,
-            leave=False,
-            mininterval=0,
-            miniters=1,
-            dynamic_ncols=True,
-        )
-        return self._stack.enter_context(meter)
+def counted(count: int, one: str, several: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a name from a file cannot command a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def table(rows: Sequence[Sequence[str]], sides: str, *, ruled: bool = True) -> list[str]:
+    """Lines whose columns are aligned as the "<" or ">" in `sides` say. If `ruled`, the first row is a heading."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(f"{x:{a}{n}}" for x, a, n in zip(row, sides, widths, strict=True)).rstrip() for row in rows]
+    return [lines[0], "-" * max(map(len, lines)), *lines[1:]] if ruled else lines

@@ -1,9 +1,11 @@
-"""A graph for people to read: as a table, and as Graphviz text."""
+"""A graph for people to read: as a table in text or HTML, and as Graphviz text."""
 
+import html
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ferrule.core.display import printable, table
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import Call, Node
 from ferrule.graph.parameters import Parameter
@@ -12,41 +14,81 @@ from ferrule.graph.tensor import Tensor
 
 STORED = ("parameter", "state", "constant")
 SHAPES = {"input": "ellipse", "parameter": "note", "state": "cylinder", "constant": "plaintext"}
+COLUMNS = ("Name", "Kind", "Result", "Parameters")
+MOST_HTML_ROWS = 1000  # A notebook keeps its outputs in its file.
 
 
 @dataclass
-class _Row:
+class Row:
+    """A call of a layer that has no children, or an operation outside of such."""
+
     name: str
     kind: str
-    results: str
+    results: tuple[Tensor, ...]
+    nodes: list[Node] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
 
 
-def summary(graph: Graph) -> str:
+def rows(graph: Graph) -> list[Row]:
     parents = {call.parent for call in graph._calls}
-    rows: dict[Call | Node, _Row] = {}
+    found: dict[Call | Node, Row] = {}
     unlisted = dict.fromkeys(graph._parameters.values())
     for node in graph._nodes:
         if node.operation in STORED:
             continue
         if (call := node.call) is None or call in parents:
-            row = rows[node] = _Row(_title(node), _function(node), _types(node.results))
+            row = found[node] = Row(_title(node), _function(node), node.results)
         else:
-            row = rows.setdefault(call, _Row(_title(node), kind_of(call.layer), _types(call.results)))
+            row = found.setdefault(call, Row(_title(node), kind_of(call.layer), call.results))
+        row.nodes.append(node)
         for source in node.sources:
             if isinstance(source, Parameter) and source in unlisted:  # A shared weight counts at its first use.
                 row.parameters.append(source)
                 del unlisted[source]
-    table = [("Name", "Kind", "Result", "Parameters")]
-    table += [(x.name, x.kind, x.results, _count(x.parameters) if x.parameters else "") for x in rows.values()]
-    table = [(_printable(name), _printable(kind), _printable(results), count) for name, kind, results, count in table]
-    a, b, c, d = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = [f"{name:{a}}  {kind:{b}}  {results:{c}}  {count:>{d}}".rstrip() for name, kind, results, count in table]
+    return list(found.values())
+
+
+def count(parameters: Iterable[Parameter]) -> int:
+    return sum(math.prod(parameter._weight.storage.shape) for parameter in parameters)
+
+
+def stored_bytes(parameter: Parameter) -> int:
+    return parameter.quantized.nbytes if parameter.quantized else count([parameter]) * parameter.dtype.itemsize
+
+
+def summary(graph: Graph) -> str:
+    heading, rule, *lines = table([COLUMNS, *_cells(graph)], "<<<>")
+    return "\n".join([heading, rule, *lines, rule, *_totals(graph)])
+
+
+def to_html(graph: Graph) -> str:
+    """The summary for a notebook. The classes keep MathJax from reading names as formulas."""
+
+    def line(tag: str, cells: Iterable[str]) -> str:
+        pairs = zip(cells, ("left", "left", "left", "right"), strict=True)
+        return "".join(f'<{tag} style="text-align: {side}">{html.escape(printable(x))}</{tag}>' for x, side in pairs)
+
+    cells = _cells(graph)
+    more = [f"{len(cells) - MOST_HTML_ROWS:,} more rows are in summary()."] * (len(cells) > MOST_HTML_ROWS)
+    body = "\n".join(f"<tr>{line('td', row)}</tr>" for row in cells[:MOST_HTML_ROWS])
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore"><div style="max-height: 30em; overflow: auto">\n'
+        f"<table><thead><tr>{line('th', COLUMNS)}</tr></thead><tbody>\n{body}\n</tbody></table></div>\n"
+        f"<p>{'<br>'.join(map(html.escape, [*more, *_totals(graph)]))}</p></div>"
+    )
+
+
+def _cells(graph: Graph) -> list[tuple[str, ...]]:
+    return [(x.name, x.kind, _types(x.results), f"{count(x.parameters):,}" * bool(x.parameters)) for x in rows(graph)]
+
+
+def _totals(graph: Graph) -> list[str]:
     parameters = graph._parameters.values()
-    totals = f"{_count(parameters)} parameters, of which {_count(x for x in parameters if x.trainable)} train"
-    outputs = [_printable(f"Output {name}: {tensor._type}") for name, tensor in graph._outputs.items()]
-    rule = "-" * (a + b + c + d + 6)
-    return "\n".join([lines[0], rule, *lines[1:], rule, *outputs, totals])
+    outputs = [printable(f"Output {name}: {tensor._type}") for name, tensor in graph._outputs.items()]
+    return [
+        *outputs,
+        f"{count(parameters):,} parameters, of which {count(x for x in parameters if x.trainable):,} train",
+    ]
 
 
 def to_dot(graph: Graph) -> str:
@@ -76,15 +118,7 @@ def _types(tensors: Iterable[Tensor]) -> str:
     return ", ".join(str(tensor._type) for tensor in tensors)
 
 
-def _count(parameters: Iterable[Parameter]) -> str:
-    return f"{sum(math.prod(parameter._weight.storage.shape) for parameter in parameters):,}"
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def _quoted(*lines: str) -> str:
     """A DOT string that shows `lines` as they are. Graphviz gives backslashes and HTML's entities a meaning."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(_printable(line).translate(escapes) for line in lines if line) + '"'
+    return '"' + "\\n".join(printable(line).translate(escapes) for line in lines if line) + '"'

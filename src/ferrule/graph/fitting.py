@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ferrule.core.display import Bar, notice
 from ferrule.core.errors import ArgumentError, FerruleError, ShapeError
 from ferrule.core.interrupts import Interrupts
+from ferrule.core.progress import Bar, notice
 from ferrule.graph.batches import BATCH_SIZE, Arrays, DataSet, Stream, batches_of
 from ferrule.graph.callbacks import Callback, Progress
 from ferrule.graph.drafts import Metrics

@@ -6,10 +6,10 @@ from contextlib import closing
 import numpy as np
 
 from ferrule.core.arguments import flag
-from ferrule.core.display import Bar
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, ShapeError, listing
 from ferrule.core.precision import Precision
+from ferrule.core.progress import Bar
 from ferrule.graph.batches import BATCH_SIZE, DataSet, batches_of
 from ferrule.graph.graph import Graph
 from ferrule.graph.options import CompilationOption, Options

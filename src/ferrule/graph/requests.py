@@ -16,6 +16,8 @@ from ferrule.runtime.feeding import host_array
 from ferrule.target.backend import Backend, Data, DeviceArray, Signature
 
 Buffers = Mapping[str, Any] | None
+OTHER = "other"
+"""Stands for the layer of a kernel that serves none."""
 TIMED = frozenset([ExecutionOption.PROFILING, ExecutionOption.PER_LAYER_PROFILING])
 
 
@@ -57,7 +59,7 @@ class Request:
 def seconds_by_layer(timings: Timings) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for launch, time in timings:
-        seconds[launch.layer or "other"] += time
+        seconds[launch.layer or OTHER] += time
     return dict(seconds)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ferrule.codegen.signatures import signature
-from ferrule.core.settings import Debug, Settings
+from ferrule.core.dims import OPEN
+from ferrule.core.progress import noticing_delay
+from ferrule.core.settings import Debug, Optimization, Settings
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.value import TensorType, Value
@@ -30,13 +32,20 @@ def compile_function(
     if settings.debug < Debug.PASSES and (parts := cache.get(key)):
         return decode(parts)
     start = time.perf_counter()
-    program = _compile(function, buckets, compiler, settings, cache)
+    with noticing_delay(_announcement(buckets, settings)):
+        program = _compile(function, buckets, compiler, settings, cache)
     if settings.debug:
         debug.show(
             "compiled", f"{len(program.launches)} launches for {dict(buckets)} in {time.perf_counter() - start:.2f} s"
         )
     cache.put(key, encode(program))
     return program
+
+
+def _announcement(buckets: Mapping[str, Bucket], settings: Settings) -> str:
+    sizes = [f"{name} {f'{low} to ' * (low < high)}{high}" for name, (low, high) in buckets.items() if high < OPEN]
+    kept = " Later runs will find it in the cache." * settings.enables(Optimization.CACHE)
+    return f"compiling a program{' for ' * bool(sizes)}{', '.join(sizes)}.{kept}"
 
 
 def _compile(

@@ -94,7 +94,7 @@ class Device:
 def devices() -> list[Device]:
     """The CPU, and then each GPU that works."""
     found = [Device.cpu()]
-    for number in range(_gpu_count()):
+    for number in range(gpu_count()):
         with suppress(DeviceError):  # One that is too old does not hide those after it.
             found.append(Device(f"gpu:{number}"))
     return found
@@ -119,7 +119,7 @@ def _cpu_backend(target: str | None) -> Backend:
     return CpuBackend(choose_target(target))
 
 
-def _gpu_count() -> int:
+def gpu_count() -> int:
     from ferrule.backends.cuda.install import require_packages
 
     try:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from ferrule.core.errors import DeviceError
 from ferrule.core.extras import install_command
 
-PACKAGES = f"Install its packages with: {install_command('cuda')}"
+PACKAGES = f"It also needs the cuda extra: {install_command('cuda')}"
 HARDWARE = "Ferrule needs an NVIDIA GPU of compute capability 8.0 or newer, with a driver of version 580 or newer."
 
 
