@@ -337,3 +337,12 @@ def test_refusals_add_nothing(name):
 def test_an_operations_name_cannot_be_taken_twice():
     with pytest.raises(CompilerError, match="'matmul' already"):
         operation("matmul")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda x: fr.split(x, 2**70), lambda x: fr.layers.Split(2**70)(x), lambda x: fr.layers.Dropout(10**400)(x)],
+)
+def test_an_absurdly_large_number_is_refused_at_once(mistake):
+    with pytest.raises(fr.ArgumentError, match="must be at"):
+        mistake(fr.Graph().input("x", (4,)))

@@ -267,6 +267,24 @@ def test_substitute_leaves_what_the_new_tensor_needs():
     assert_close(gradients["adapter"], gradients["head.weight"])
 
 
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: fr.layers.BatchNormalization(name="reader"), ()),
+        (lambda: fr.layers.Split(2, axis=2, name="reader"), ("batch", 4)),
+        (lambda: fr.layers.RotaryEmbedding(name="reader"), (2, 4, "batch")),
+    ],
+)
+def test_substitute_names_the_layer_that_cannot_take_the_new_shape(make, shape):
+    g = fr.Graph(seed=0)
+    x = g.input("x", ("batch", 4, 6))
+    make()(x)
+    before = g.summary()
+    with pytest.raises(fr.ShapeError, match=r"^reader: its sources would be float32"):
+        g.substitute(x, g.random_normal(shape))
+    assert g.summary().count("reader") == before.count("reader") and g.source_tensors("reader")[0] is x
+
+
 def test_substitute_that_fails_changes_nothing():
     g = network()
     total = g.state("total", (3,))

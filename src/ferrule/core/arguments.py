@@ -24,12 +24,14 @@ class Choice(StrEnum):
         raise ArgumentError(f"{value!r} is not a {cls.__name__}. Choose one of {members}.")
 
 
-def integer(name: str, value: object, *, least: int | None = None) -> int:
-    """`value` as an `int` of at least `least`."""
+def integer(name: str, value: object, *, least: int | None = None, most: int | None = None) -> int:
+    """`value` as an `int` within the given limits."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise DataTypeError(f"{name} must be an integer, but is {value!r}.")
     if least is not None and int(value) < least:
         raise ArgumentError(f"{name} must be at least {least}, but is {value}.")
+    if most is not None and int(value) > most:
+        raise ArgumentError(f"{name} must be at most {most:,}, but is {value}.")
     return int(value)
 
 
@@ -45,7 +47,10 @@ def number(
     """`value` as a finite `float` within the given limits."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise DataTypeError(f"{name} must be a number, but is {value!r}.")
-    result = float(value)
+    try:
+        result = float(value)
+    except OverflowError:
+        result = math.inf
     if not (math.isfinite(result) and least <= result <= most and above < result < below):
         limits = {"at least": least, "above": above, "at most": most, "below": below}
         wanted = [f"{words} {limit}" for words, limit in limits.items() if math.isfinite(limit)]

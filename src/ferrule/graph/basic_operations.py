@@ -78,9 +78,7 @@ def _variance(context: Context, x: Value, *, axes: Axes, ddof: int, root: bool, 
     wide = each.as_float(x)
     centred = wide - reductions.mean(wide, axes)
     result = reductions.total(centred * centred, axes) / dims.maximum(reductions.count(x, axes) - ddof, 0)
-    if root:
-        flat = each.equal(result, 0)  # The root has no gradient there, so it is given none.
-        result = each.where(flat, 0, each.sqrt(each.where(flat, 1, result)))
+    result = each.norm_from_squares(result) if root else result
     result = each.cast(result, x.dtype) if x.dtype.is_float else result
     return result if keepdims else views.squeeze(result, axes)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ferrule.core.arguments import number
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.core.recent import remember
 from ferrule.graph.graph import Graph
 from ferrule.graph.parameters import Parameter, Weight
 from ferrule.ir.elementwise import cast, where
@@ -40,7 +41,7 @@ def blend(targets: Mapping[str, Parameter], source: Graph | Mapping[str, Paramet
         with blaming(target.name):
             _check_pair(target, partner)
     for target, _ in matched:
-        Weight.freezes += target._weight.literal
+        Weight.changes += target._weight.literal
         target._weight.literal = False
     pairs = tuple(
         (target._weight.storage, partner._weight.storage) for target, partner in matched if not target._weight.fixed
@@ -51,11 +52,9 @@ def blend(targets: Mapping[str, Parameter], source: Graph | Mapping[str, Paramet
         truths = (pair[side].truth for side in (1, 0) for pair in pairs)
         backend = next((truth.backend for truth in truths if truth), None) or backend_of(Device("cpu"))
         programs = _programs.setdefault(matched[0][0]._weight, {})
-        if (backend, pairs) not in programs:
-            if len(programs) == MOST_PROGRAMS:
-                programs.clear()
-            programs[backend, pairs] = _program(backend, pairs)
-        programs[backend, pairs].run([np.array(rate, RATE.dtype.numpy)])
+        program = programs.get((backend, pairs)) or _program(backend, pairs)
+        remember(programs, (backend, pairs), program, MOST_PROGRAMS)
+        program.run([np.array(rate, RATE.dtype.numpy)])
 
 
 def _partners(targets: list[str], sources: list[str]) -> dict[str, str]:

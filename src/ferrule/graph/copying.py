@@ -67,8 +67,8 @@ class _Replay:
             case "parameter":
                 results = (target._adopt_weight(self._weight(node.payload)),)
             case "state":
-                slot = replace(node.payload, name=self.named(node.name)) if self._prefix else node.payload
-                results = (target._adopt_slot(slot),)
+                declared = replace(node.payload, name=self.named(node.name)) if self._prefix else node.payload
+                results = (target._adopt_state(declared),)
             case _:
                 results = self._operation(node)
         if len(target._nodes) > count or node.operation == "state":  # A weight may be in the target already.

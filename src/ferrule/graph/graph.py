@@ -218,7 +218,7 @@ class Graph(Shortcuts):
 
     def state(self, name: str, shape: Sequence[int], dtype: DataType | str = "float32", init: Any = 0) -> Tensor:
         """Declare a tensor that each executable keeps on its device between runs. See `assign`."""
-        return self._adopt_slot(self._new_slot(text("name", name), shape, dtype, init))
+        return self._adopt_state(self._declare_state(text("name", name), shape, dtype, init))
 
     def assign(self, state: Tensor, value: Any) -> None:
         """Give `state` a new value at the end of each run that reads it. Reads see the value from before."""

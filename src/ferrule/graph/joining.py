@@ -11,6 +11,7 @@ from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import DataTypeError
+from ferrule.core.limits import MOST_NODES
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.setting_types import Axis, Length
 from ferrule.graph.tensor import Tensor, along, apply, apply_many, lengths, tensors
@@ -37,12 +38,14 @@ def split(x: Tensor, indices_or_sections: int | Sequence[Dim] | HostArray, axis:
     if isinstance(indices_or_sections, Sequence):
         cuts = pairwise([None, *indices_or_sections, None])
         return [x[(*[slice(None)] * axis, slice(*cut))] for cut in cuts]
-    count = integer("the number of sections", indices_or_sections, least=1)
+    count = integer("the number of sections", indices_or_sections, least=1, most=MOST_NODES)
     return list(apply_many("split", x, lengths=(x.shape[axis] // count,) * count, axis=axis))
 
 
 def checked_sections(sections: int | Sequence[Dim]) -> int | Shape:
-    return lengths(sections) if isinstance(sections, tuple | list) else integer("sections", sections, least=1)
+    if isinstance(sections, tuple | list):
+        return lengths(sections)
+    return integer("sections", sections, least=1, most=MOST_NODES)
 
 
 def chunks(x: Tensor, sections: int | Sequence[Dim], axis: int) -> list[Tensor]:

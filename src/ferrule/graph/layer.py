@@ -15,7 +15,7 @@ from ferrule.core.errors import ArgumentError, ShapeError, blaming
 from ferrule.graph.configured import Configured, call
 from ferrule.graph.graph import Graph
 from ferrule.graph.initializers import Initializer
-from ferrule.graph.ledger import Slot
+from ferrule.graph.ledger import StateDeclaration
 from ferrule.graph.parameters import Parameter, Weight
 from ferrule.graph.tensor import Tensor, graph_of, lengths
 from ferrule.runtime.device import Device, as_device
@@ -45,7 +45,7 @@ class Layer(Configured):
         self._name = None if name is None else text("name", name)
         self._path: str | None = None
         self._graph: Graph | None = None
-        self._owned: dict[str, Weight | Slot] = {}
+        self._owned: dict[str, Weight | StateDeclaration] = {}
 
     @property
     def name(self) -> str | None:
@@ -116,8 +116,8 @@ class Layer(Configured):
     def state(self, name: str, shape: Sequence[Dim], dtype: DataType | str = "float32", init: Any = 0) -> Tensor:
         """Within `forward`: the layer's state `name`, made on the first call. See `Graph.state`."""
         graph = self._current_graph()
-        if not self._owns(name, Slot):
-            self._owned[name] = graph._new_slot(self._child_path(name), shape, dtype, init)
+        if not self._owns(name, StateDeclaration):
+            self._owned[name] = graph._declare_state(self._child_path(name), shape, dtype, init)
         return self._tensor(name, shape)
 
     def __getattr__(self, name: str) -> Any:
@@ -151,14 +151,14 @@ class Layer(Configured):
         assert isinstance(parameter, Parameter)
         return parameter
 
-    def _owns(self, name: str, kind: type[Weight | Slot]) -> bool:
+    def _owns(self, name: str, kind: type[Weight | StateDeclaration]) -> bool:
         if text("name", name) in self._owned and not isinstance(self._owned[name], kind):
             raise ArgumentError(f"{name!r} cannot be both a parameter and a state. Give each its own name.")
         return name in self._owned
 
     def _tensor(self, name: str, shape: Sequence[Dim] | None = None) -> Tensor:
         graph, owned = self._current_graph(), self._owned[name]
-        tensor = graph._adopt_weight(owned) if isinstance(owned, Weight) else graph._adopt_slot(owned)
+        tensor = graph._adopt_weight(owned) if isinstance(owned, Weight) else graph._adopt_state(owned)
         if shape is not None and tensor.shape != lengths(shape):
             raise ShapeError(
                 f"this call needs {name!r} to have shape {lengths(shape)}, but the first call made it {tensor.shape}. "

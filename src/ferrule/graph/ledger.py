@@ -31,8 +31,8 @@ DEEPEST_BLOCK = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
-    """The declaration of a state. Each executable has its own storage for it."""
+class StateDeclaration:
+    """What `Graph.state` was told. Each executable has its own storage for the state."""
 
     name: str
     shape: tuple[int, ...]
@@ -148,20 +148,24 @@ class Ledger:
         paths = (name.split(".", DEEPEST_BLOCK) for name in dict.fromkeys(names))
         self._layer_names |= {".".join(path[:length]): None for path in paths for length in range(len(path) + 1)}
 
-    def _new_slot(self, name: str, shape: Sequence[Dim], dtype: DataType | str, init: Any) -> Slot:
+    def _declare_state(self, name: str, shape: Sequence[Dim], dtype: DataType | str, init: Any) -> StateDeclaration:
         with blaming(name):
             sizes = lengths(shape)
             fixed = tuple(size for size in sizes if isinstance(size, int))
             if fixed != sizes:
                 raise ShapeError(f"its shape would be {sizes}, but a named axis cannot size what outlives a run.")
-            return Slot(name, fixed, DataType(dtype), first_values(init, name, fixed, DataType(dtype), self._seed))
+            return StateDeclaration(
+                name, fixed, DataType(dtype), first_values(init, name, fixed, DataType(dtype), self._seed)
+            )
 
     def _new_weight(
         self, name: str, shape: Sequence[Dim], init: Any, dtype: DataType | str | None, statistic: bool = False
     ) -> Weight:
         packed = isinstance(init, QuantizedArray)
-        slot = self._new_slot(name, shape, dtype or self._dtype, 0 if packed else init)
-        weight = Weight(name, Storage(slot.shape, slot.dtype, slot.initial, self._guard), statistic=statistic)
+        declared = self._declare_state(name, shape, dtype or self._dtype, 0 if packed else init)
+        weight = Weight(
+            name, Storage(declared.shape, declared.dtype, declared.initial, self._guard), statistic=statistic
+        )
         if packed:
             weight.write(weight.checked(init))
         return weight
@@ -174,12 +178,17 @@ class Ledger:
             self._all_guards.add(weight.storage.guard)
         return self._adopted[weight.identity]
 
-    def _adopt_slot(self, slot: Slot) -> Tensor:
-        state: Tensor = self._adopt(self._states, Tensor, "state", slot, TensorType(slot.shape, slot.dtype))
+    def _adopt_state(self, declared: StateDeclaration) -> Tensor:
+        state: Tensor = self._adopt(self._states, Tensor, "state", declared, TensorType(declared.shape, declared.dtype))
         return state
 
     def _adopt(
-        self, known: dict[str, Any], kind: type[Tensor], operation: str, payload: Weight | Slot, type: TensorType
+        self,
+        known: dict[str, Any],
+        kind: type[Tensor],
+        operation: str,
+        payload: Weight | StateDeclaration,
+        type: TensorType,
     ) -> Any:
         """This graph's tensor for `payload`, which may have come from another graph."""
         if payload.name not in known:

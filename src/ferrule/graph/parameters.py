@@ -36,8 +36,8 @@ class Weight:
 
     __slots__ = ("__dict__", "__weakref__", "name")  # The name alone is not in the dictionary, which `renamed` shares.
 
-    freezes: ClassVar[int] = 0
-    """Counts every change of `frozen` or `quantized`, anywhere, so that executables see quickly if there was none."""
+    changes: ClassVar[int] = 0
+    """Counts every change of any weight's `frozen`, `quantized` or `literal`. Executables look again when it rises."""
 
     def __init__(self, name: str, storage: Storage, *, statistic: bool = False, frozen: bool = False) -> None:
         self.name, self.storage, self.statistic, self.frozen = name, storage, statistic, frozen
@@ -86,13 +86,13 @@ class Weight:
         with self.storage.guard.held:
             if self.literal and not self._holds(values):
                 self.literal = False
-                Weight.freezes += 1
+                Weight.changes += 1
             if isinstance(values, QuantizedArray):
                 self.quantized, self.frozen = values._under(self.storage.guard), True
                 self.storage.defer(self.quantized.__array__)
-                Weight.freezes += 1
+                Weight.changes += 1
             else:
-                Weight.freezes += self.quantized is not None
+                Weight.changes += self.quantized is not None
                 self.quantized = None
                 self.storage.write(values)
 
@@ -128,7 +128,7 @@ class Parameter(Tensor):
         with self._weight.storage.guard.held:  # Steps that have been submitted come first.
             self._weight.frozen = not trainable
             self._weight.literal &= not trainable
-            Weight.freezes += 1
+            Weight.changes += 1
 
     @property
     def quantized(self) -> QuantizedArray | None:

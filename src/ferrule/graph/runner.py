@@ -18,7 +18,7 @@ from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.feeds import Feeds
 from ferrule.graph.graph import Graph
-from ferrule.graph.ledger import Slot
+from ferrule.graph.ledger import StateDeclaration
 from ferrule.graph.links import Links, joints
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
@@ -74,11 +74,11 @@ class Runner:
         self._feeds = Feeds(graph, Feeder(Site(backend, threads, Guard())))  # Feeding waits for no submitted work.
         self._queue = Queue()
         self._links = Links(graph._guard, keeps=CompilationOption.LINK_GRAPHS in self._options)
-        self._states: dict[Slot, Storage] = {}
+        self._states: dict[StateDeclaration, Storage] = {}
         self._randomness = [self._scalar(start, DataType.UINT64) for start in (graph.seed, 0, 0)]
         self._observed: dict[Observed, Array] = {}
         self._layer_profile: dict[str, float] = {}
-        self._freezes, self._premises = -1, list[object]()
+        self._changes_seen, self._premises = -1, list[object]()
         self._made: dict[Hashable, Routine] = {}
         self._compiled_sizes: list[Mapping[str, int]] = []
         self._plain: Callable[[Inputs], Outcome] | None = None
@@ -137,7 +137,13 @@ class Runner:
         `check_numerics`, a NaN is an error that names the first layer to make one. A run that fails changes nothing.
         """
         routine = self._plain
-        if routine and self._freezes == Weight.freezes and out is None and options == () and check_numerics is False:
+        if (
+            routine
+            and self._changes_seen == Weight.changes
+            and out is None
+            and options == ()
+            and check_numerics is False
+        ):
             return routine(inputs)
         return self._execute(inputs, self._request(options, out, check_numerics))
 
@@ -214,8 +220,8 @@ class Runner:
     def reset_state(self) -> None:
         """Give every tensor from `Graph.state` its initial value again."""
         with self._locked():
-            for slot, storage in self._states.items():
-                storage.write(slot.initial())
+            for declared, storage in self._states.items():
+                storage.write(declared.initial())
 
     # One run
 
@@ -329,8 +335,8 @@ class Runner:
 
     def _routine(self, make: Callable[..., Draft], *arguments: Hashable) -> Routine:
         """The routine of the draft `make(self, *arguments)`. It is made again only if its premises have changed."""
-        if self._freezes != Weight.freezes or CompilationOption.DEBUG_LAYERS in self._options:
-            self._freezes, earlier, self._premises = Weight.freezes, self._premises, self._present_premises()
+        if self._changes_seen != Weight.changes or CompilationOption.DEBUG_LAYERS in self._options:
+            self._changes_seen, earlier, self._premises = Weight.changes, self._premises, self._present_premises()
             if list(map(id, earlier)) != list(map(id, self._premises)):
                 self._forget()
         key = make, arguments
@@ -404,8 +410,10 @@ class Runner:
         return Storage((), dtype, lambda: np.array(number, dtype.numpy), self._graph._guard)
 
     def _own_state(self, node: Node) -> Storage:
-        slot = node.payload
-        return self._states.setdefault(slot, Storage(slot.shape, slot.dtype, slot.initial, self._graph._guard))
+        declared = node.payload
+        return self._states.setdefault(
+            declared, Storage(declared.shape, declared.dtype, declared.initial, self._graph._guard)
+        )
 
     def _named(self, outputs: Mapping[str, Tensor], noun: str = "output") -> dict[str, Tensor]:
         if not isinstance(outputs, Mapping):

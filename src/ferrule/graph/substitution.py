@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.core.errors import ArgumentError, FerruleError, ShapeError, blaming
 from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import result_types
 from ferrule.graph.node import Call, Node, nodes_behind, nodes_that_run
 from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
+from ferrule.ir.value import TensorType
 
 
 def substitute(graph: Graph, old: Tensor, new: Tensor) -> None:
@@ -90,11 +91,23 @@ def _infer_again(nodes: Iterable[Node], changed: set[Tensor], undo: ExitStack) -
     """Carry a change of shape or type through `nodes`."""
     for node in nodes:
         if not changed.isdisjoint(node.sources):
-            for result, inferred in zip(node.results, result_types(node), strict=True):
+            for result, inferred in zip(node.results, _result_types(node), strict=True):
                 if inferred != result._type:
                     undo.callback(setattr, result, "_type", result._type)
                     result._type = inferred
                     changed.add(result)
+
+
+def _result_types(node: Node) -> list[TensorType]:
+    """An operation counts on the checks that its layer made in `forward`, which the new sources have not passed."""
+    try:
+        return result_types(node)
+    except FerruleError:
+        raise
+    except (LookupError, TypeError, ValueError, AssertionError) as error:
+        sources = ", ".join(str(source._type) for source in node.sources)
+        with blaming(node.label):
+            raise ShapeError(f"its sources would be {sources}, which it cannot take.") from error
 
 
 def _check_assignments(assignments: dict[Tensor, Tensor]) -> None:

@@ -173,6 +173,12 @@ def as_float(x: Value) -> Value:
     return cast(x, DataType.FLOAT64 if x.dtype is DataType.FLOAT64 else DataType.FLOAT32)
 
 
+def norm_from_squares(squares: Value) -> Value:
+    """The square root. At 0 it has no gradient, and is given 0 rather than infinity."""
+    zero = equal(squares, 0)
+    return where(zero, 0, sqrt(where(zero, 1, squares)))
+
+
 def _native(name: str) -> Callable[..., lang.Value]:
     """The instruction, or the function of the device's maths library, that C calls `name`."""
     return lambda *operands: operands[0].kernel.apply(name, *operands)

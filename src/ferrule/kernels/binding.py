@@ -16,6 +16,7 @@ from ferrule.core import dims
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ShapeError
+from ferrule.core.recent import remember
 from ferrule.core.settings import Settings
 from ferrule.ir.elementwise import cast
 from ferrule.ir.function import Function
@@ -38,7 +39,7 @@ UNALIGNED_BYTES = 2**16  # Up to this size, aligning a result on the CPU takes l
 
 
 @dataclass(frozen=True)
-class Place:
+class Environment:
     """Where, and under which settings, kernels run."""
 
     device: Device
@@ -53,8 +54,8 @@ class Place:
 class Binding:
     """A kernel's plan at the sizes of one call. `run` takes the addresses of the sources and of the `result`."""
 
-    def __init__(self, run: Run, sources: Sequence[Arrangement], result: Arrangement, place: Place) -> None:
-        self.run, self.result, self._device = run, result, place.device
+    def __init__(self, run: Run, sources: Sequence[Arrangement], result: Arrangement, environment: Environment) -> None:
+        self.run, self.result, self._device = run, result, environment.device
         self.span = low, high = result.span
         self._meetings = [
             (number, low - source.span[1], high - source.span[0])
@@ -62,7 +63,7 @@ class Binding:
             if source.size and not source.stored
         ]
         self._is_packed = result.dtype.bits < 8
-        self._is_small = place.backend.gpu is None and self.span[1] <= UNALIGNED_BYTES and not self._is_packed
+        self._is_small = environment.backend.gpu is None and self.span[1] <= UNALIGNED_BYTES and not self._is_packed
 
     def near(self, addresses: Sequence[Any]) -> list[int]:
         """The sources whose spans meet that of the result, given the address of each and then the result's."""
@@ -84,23 +85,31 @@ class _Variant:
     sources: tuple[Access, ...]
     destination: Access | None
     dtype: DataType
-    place: Place
+    environment: Environment
 
 
 _plans: dict[_Variant, DirectPlan] = {}
 
 
-def bind(kernel: MultiaryKernel, sources: Sequence[Arrangement], destination: Arrangement, place: Place) -> Run:
+def bind(
+    kernel: MultiaryKernel, sources: Sequence[Arrangement], destination: Arrangement, environment: Environment
+) -> Run:
     """What computes `destination`, whose shape is that of the kernel's result."""
     if destination.size == 0:
         return lambda addresses: None
     if destination.dtype.bits < 8:
-        return _packing(lambda codes: _bind(kernel, sources, codes, destination.dtype, place), destination, place)
-    return _bind(kernel, sources, destination, destination.dtype, place)
+        return _packing(
+            lambda codes: _bind(kernel, sources, codes, destination.dtype, environment), destination, environment
+        )
+    return _bind(kernel, sources, destination, destination.dtype, environment)
 
 
 def _bind(
-    kernel: MultiaryKernel, sources: Sequence[Arrangement], destination: Arrangement, dtype: DataType, place: Place
+    kernel: MultiaryKernel,
+    sources: Sequence[Arrangement],
+    destination: Arrangement,
+    dtype: DataType,
+    environment: Environment,
 ) -> Run:
     unknowns = Unknowns()
     general, shapes = kernel._typed([source.dtype for source in sources])._generalize(
@@ -110,24 +119,18 @@ def _bind(
     target = None
     if not destination.is_contiguous:  # Only its strides matter here, and any shape that has no 1 keeps them all.
         target = Access.to(destination, (0,) * len(destination.shape), unknowns, any_order=False)
-    variant = _Variant(general._key(), accesses, target, dtype, place)
-    if (plan := _plans.pop(variant, None)) is None:
+    variant = _Variant(general._key(), accesses, target, dtype, environment)
+    if (plan := _plans.get(variant)) is None:
         start = time.perf_counter()
         stored = [number for number, source in enumerate(sources) if source.stored]
-        plan = place.plan(_function(general, variant), stored)
+        plan = environment.plan(_function(general, variant), stored)
         kernel._note(f"compiled {len(plan.program.step)} launches in {time.perf_counter() - start:.3f} s")
-    _plans[variant] = plan
-    forget_oldest(_plans, MOST_PLANS)
+    remember(_plans, variant, plan, MOST_PLANS)
     kernel._note(f"uses the plan for {', '.join(map(str, accesses))}, into {target or f'{dtype} contiguous'}")
     if (shape := tuple(dims.evaluate(length, unknowns.sizes) for length in plan.result.shape)) != destination.shape:
         raise ShapeError(f"the shape rule gave {destination.shape}, but before that {shape} for the same sources.")
     run, shift = plan.at(unknowns.sizes), destination.offset * destination.dtype.itemsize
     return (lambda addresses: run([*addresses[:-1], addresses[-1] + shift])) if shift else run
-
-
-def forget_oldest(recent: dict[Any, Any], most: int) -> None:
-    if len(recent) > most:
-        recent.pop(next(iter(recent.copy())), None)
 
 
 def _function(kernel: MultiaryKernel, variant: _Variant) -> Function:
@@ -146,20 +149,20 @@ def _function(kernel: MultiaryKernel, variant: _Variant) -> Function:
     return replace(function, outputs=(Result(Space.OUTPUT, 0, layout)(y),))
 
 
-def _packing(bind_codes: Callable[[Arrangement], Run], destination: Arrangement, place: Place) -> Run:
+def _packing(bind_codes: Callable[[Arrangement], Run], destination: Arrangement, environment: Environment) -> Run:
     """Elements that share a byte cannot be written one by one. So the destination's bytes are unpacked, the kernel
     writes among those codes, and all are packed again."""
     dtype, (low, high) = destination.dtype, destination.span
     count = 8 // dtype.bits
     run = bind_codes(destination._replace(dtype=dtype.carrier))
     unknowns = Unknowns()
-    unpack, pack = (plan.at(unknowns.sizes) for plan in _packers(unknowns.shape([high - low]), dtype, place))
+    unpack, pack = (plan.at(unknowns.sizes) for plan in _packers(unknowns.shape([high - low]), dtype, environment))
     has_neighbours = destination.size < (high - low) * count or destination.overlaps_itself()
 
     def run_packed(addresses: list[Any]) -> None:
         *sources, address = addresses
-        codes = allocate_bytes(place.backend, (high - low) * count)
-        start = place.backend.address_of(codes)
+        codes = allocate_bytes(environment.backend, (high - low) * count)
+        start = environment.backend.address_of(codes)
         if has_neighbours:
             unpack([address + low, start])
         run([*sources, start - low * count])
@@ -169,7 +172,7 @@ def _packing(bind_codes: Callable[[Arrangement], Run], destination: Arrangement,
 
 
 @lru_cache(maxsize=16)
-def _packers(shape: Shape, dtype: DataType, place: Place) -> list[DirectPlan]:
+def _packers(shape: Shape, dtype: DataType, environment: Environment) -> list[DirectPlan]:
     """Plans that unpack bytes of `shape` into a code for each byte, and that pack those."""
     bits, count = dtype.bits, 8 // dtype.bits
     unpacked = Access(dtype, (shape[0] * count,), (0,), (1,))
@@ -181,4 +184,4 @@ def _packers(shape: Shape, dtype: DataType, place: Place) -> list[DirectPlan]:
         Function((unpacked.type,), (), (unpacked.read(0).value,)),
         Function((words,), (), (cast(packed, DataType.UINT8),)),
     )
-    return list(map(place.plan, functions))
+    return list(map(environment.plan, functions))

@@ -8,15 +8,17 @@ from typing import Any, ClassVar, Self
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, ShapeError, blaming
+from ferrule.core.recent import remember
 from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.elementwise import cast
+from ferrule.ir.user import Signature
 from ferrule.ir.views import Identity, assume_shape
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import checked_shape
-from ferrule.kernels.binding import MOST_BINDINGS, forget_oldest
+from ferrule.kernels.binding import MOST_BINDINGS
 from ferrule.kernels.commands import CommandBuffer, Encoder
 from ferrule.kernels.descriptor import ArrayDescriptor
-from ferrule.kernels.multiary import MultiaryKernel, Signature, check_state, listed, signature_of
+from ferrule.kernels.multiary import MultiaryKernel, check_state, listed, signature_of
 from ferrule.kernels.operand import Operand
 from ferrule.kernels.preparing import at_a_glance
 from ferrule.kernels.properties import Property, at_least, instance_of
@@ -89,8 +91,7 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
         if (backward := self._memo.get(key)) is None:  # Otherwise the like of this call has passed the checks.
             backward = self._backward(sources, state, None)
             if key and self._allocator is ordinary_allocator:
-                self._memo[key] = backward
-                forget_oldest(self._memo, MOST_BINDINGS)
+                remember(self._memo, key, backward, MOST_BINDINGS)
         return backward(source_gradient, *sources, destination=destination)
 
     def encode(
@@ -143,8 +144,7 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
         if (backward := self._memo.get(key)) is None:
             backward = self._sibling(Backward, {"forward": state._forward, "index": self.source_gradient_index})
             backward._label = self._name
-            self._memo[key] = backward
-            forget_oldest(self._memo, MOST_BINDINGS)
+            remember(self._memo, key, backward, MOST_BINDINGS)
         if self._allocator is not ordinary_allocator:  # It is told of this kernel, whose copies share the memo.
             backward = backward.copy()
             backward._allocator = lambda cmd, descriptor, _: self._allocator(cmd, descriptor, self)

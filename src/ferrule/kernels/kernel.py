@@ -14,9 +14,10 @@ import numpy as np
 from ferrule.backends.cpu.host import usable_cores
 from ferrule.core.arguments import integer, text
 from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, FileFormatError, blaming, listing
+from ferrule.core.recent import remember
 from ferrule.core.settings import Optimization, Settings
 from ferrule.graph.configured import blamed
-from ferrule.kernels.binding import MOST_BINDINGS, Place, forget_oldest
+from ferrule.kernels.binding import MOST_BINDINGS, Environment
 from ferrule.kernels.choices import KernelOptions, flags
 from ferrule.kernels.commands import default_device
 from ferrule.kernels.properties import Property, from_json, to_json
@@ -193,8 +194,8 @@ class Kernel:
         """`_with` for a kernel that each call asks for again, and that keeps what it has worked out."""
         key = tuple(properties.items())
         if (variant := self._memo.get(key)) is None:
-            variant = self._memo[key] = self._with(**properties)
-            forget_oldest(self._memo, MOST_BINDINGS)
+            variant = self._with(**properties)
+            remember(self._memo, key, variant, MOST_BINDINGS)
         return variant
 
     def _sibling(self, kind: type[K], properties: dict[str, Any]) -> K:
@@ -217,11 +218,11 @@ class Kernel:
         key: Hashable = self._memo["key"]
         return key
 
-    def _place(self) -> Place:
+    def _environment(self) -> Environment:
         settings = Settings.read()
         if KernelOptions.DISABLE_INTERNAL_TILING in self._options:
             settings = replace(settings, disabled=settings.disabled | {Optimization.SPLIT})
-        return Place(self.device, backend_of(self.device), self._threads or _cores(), settings)
+        return Environment(self.device, backend_of(self.device), self._threads or _cores(), settings)
 
     def _note(self, message: str) -> None:
         if KernelOptions.VERBOSE in self._options:

@@ -10,13 +10,15 @@ from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, blaming
 from ferrule.core.precision import Precision
+from ferrule.core.recent import remember
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.leaves import Input
+from ferrule.ir.user import Signature
 from ferrule.ir.value import TensorType
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.arrangement import Arrangement, checked_shape
 from ferrule.kernels.array import Array, as_array, shared
-from ferrule.kernels.binding import MOST_BINDINGS, Binding, forget_oldest
+from ferrule.kernels.binding import MOST_BINDINGS, Binding
 from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.commands import CommandBuffer, Encoder, checked_buffer, wait_for_committed
 from ferrule.kernels.descriptor import ArrayDescriptor
@@ -31,8 +33,6 @@ from ferrule.quantization.array import QuantizedArray
 from ferrule.runtime.storage import Storage
 
 GROUPED = KernelOptions.INSERT_DEBUG_GROUPS.value
-
-Signature = tuple[Shape, DataType]
 
 
 class MultiaryKernel(MultiaryBase):
@@ -94,8 +94,8 @@ class MultiaryKernel(MultiaryBase):
         wait_for_committed()
         step()
         if looks and (arrangements := in_place(kernel, parts, sources)):
-            self._memo[looks] = binding_for(kernel, arrangements, None if destination is None else result._arrangement)
-            forget_oldest(self._memo, MOST_BINDINGS)
+            binding = binding_for(kernel, arrangements, None if destination is None else result._arrangement)
+            remember(self._memo, looks, binding, MOST_BINDINGS)
         return result
 
     def encode(

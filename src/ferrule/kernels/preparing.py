@@ -11,10 +11,11 @@ import numpy as np
 
 from ferrule.backends.cpu.memory import address_of
 from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, ShapeError
+from ferrule.core.recent import remember
 from ferrule.graph.tensor import Tensor
 from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
 from ferrule.kernels.array import Array, as_array, over, shared
-from ferrule.kernels.binding import MOST_BINDINGS, Binding, bind, forget_oldest
+from ferrule.kernels.binding import MOST_BINDINGS, Binding, bind
 from ferrule.kernels.choices import KernelOptions
 from ferrule.kernels.commands import CommandBuffer
 from ferrule.kernels.descriptor import ArrayDescriptor
@@ -114,11 +115,11 @@ def binding_for(
     """A destination that `is_new` has nothing to keep, so it is written even where the kernel clips."""
     bindings: dict[Hashable, Binding] | None = kernel._memo.get("bindings")
     if bindings is None:
-        bindings = kernel._memo["bindings"] = _bindings_of((kernel._key(), kernel._options, kernel._place()))
+        bindings = kernel._memo["bindings"] = _bindings_of((kernel._key(), kernel._options, kernel._environment()))
     binding = bindings.get(key := (sources, destination, is_new))
     if binding is None:
-        binding = bindings[key] = _bind(kernel, *key)
-        forget_oldest(bindings, MOST_BINDINGS)
+        binding = _bind(kernel, *key)
+        remember(bindings, key, binding, MOST_BINDINGS)
     return binding
 
 
@@ -142,8 +143,8 @@ def _bind(
     if not kernel._options & UNCHECKED and result.overlaps_itself():
         raise ArgumentError(f"the destination overlaps itself: shape {result.shape} has strides {result.strides}.")
     kernel, part = (kernel, result) if destination is None or is_new else kernel._clipped(result)
-    place = kernel._place()
-    return Binding(bind(kernel, sources, part, place), sources, result, place)
+    environment = kernel._environment()
+    return Binding(bind(kernel, sources, part, environment), sources, result, environment)
 
 
 def _result_of(kernel: MultiaryKernel, sources: Sequence[Arrangement]) -> Arrangement:

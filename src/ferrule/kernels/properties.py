@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from functools import partial
 from numbers import Complex, Integral, Real
 from typing import Any, Generic, TypeVar
 
@@ -66,13 +67,7 @@ def per_axis(check: Check) -> Check:
 
 def at_least(least: int) -> Check:
     """For a whole number that is no larger than an array can be."""
-
-    def check(name: str, value: object) -> int:
-        if (number := integer(name, value, least=least)) > OPEN:
-            raise ArgumentError(f"{name} must be at most {OPEN:,}, but is {value}.")
-        return number
-
-    return check
+    return partial(integer, least=least, most=OPEN)
 
 
 def any_number(name: str, value: object) -> int | float | complex:

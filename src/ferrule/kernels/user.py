@@ -17,10 +17,11 @@ from ferrule.graph.tensor import lengths
 from ferrule.ir import user
 from ferrule.ir.autodiff import or_zeros
 from ferrule.ir.parts import parts
+from ferrule.ir.user import Signature
 from ferrule.ir.value import TensorType, Value
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.choices import EdgeMode
-from ferrule.kernels.multiary import MultiaryKernel, Signature, stand_ins
+from ferrule.kernels.multiary import MultiaryKernel, stand_ins
 from ferrule.kernels.operand import Operand
 from ferrule.kernels.properties import Property, at_least, optional
 from ferrule.kernels.window import Window

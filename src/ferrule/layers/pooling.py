@@ -83,6 +83,4 @@ def _pooling(
     if PoolingType(type) is PoolingType.AVERAGE:
         after = tuple(axis.sides()[1] for axis in axes)
         return each.cast(average_pool(x, slides, after if count_includes_padding else None), dtype)
-    squares = window_sums(x * x, slides)
-    empty = each.equal(squares, 0)  # The root has no gradient there, so it is given none.
-    return each.cast(each.where(empty, 0, each.sqrt(each.where(empty, 1, squares))), dtype)
+    return each.cast(each.norm_from_squares(window_sums(x * x, slides)), dtype)

@@ -13,6 +13,7 @@ from onnx.backend import base
 
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, UnknownNameError, listing
+from ferrule.core.recent import remember
 from ferrule.graph.graph import Graph
 from ferrule.graph.inference import InferenceGraph
 from ferrule.onnx.element_types import NARROW
@@ -72,9 +73,7 @@ class Prepared(base.BackendRep):
                     raise
                 self._built_in.update(error.inputs)
                 continue
-            if len(self._imports) == MOST_KEPT:
-                del self._imports[next(iter(self._imports))]
-            self._imports[key] = InferenceGraph(graph, device=self._device)
+            remember(self._imports, key, InferenceGraph(graph, device=self._device), MOST_KEPT)
 
 
 def prepare(model: ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ferrule.core import dims
 from ferrule.core.dims import Shape
 from ferrule.core.errors import NumericsError, OutOfMemoryError, ShapeError, blaming, listing
+from ferrule.core.recent import remember
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
 from ferrule.ir.numerics import CheckNumbers
@@ -27,8 +28,6 @@ REHEARSALS = 3
 
 Shapes = tuple[tuple[int, ...], ...]
 Timings = list[tuple[Launch, float]]
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 class Sized(NamedTuple):
@@ -134,8 +133,8 @@ class Executable:
         """The plan for inputs of `shapes`, which is compiled if need be. Nothing on the device changes."""
         with self._guard.held:
             sized = self._calls.get(shapes) or self._size(shapes)
-            _keep(self._calls, shapes, sized, MOST_CALLS)
-            if dropped := _keep(self._plans, sized.buckets, sized.plan, MOST_PLANS):
+            remember(self._calls, shapes, sized, MOST_CALLS)
+            if dropped := remember(self._plans, sized.buckets, sized.plan, MOST_PLANS):
                 self._calls = {key: kept for key, kept in self._calls.items() if kept.plan is not dropped}
             return sized
 
@@ -238,10 +237,3 @@ def _buckets(sizes: Mapping[str, int]) -> dict[str, Bucket]:
 
 def _signatures(types: Sequence[TensorType], sizes: Mapping[str, int]) -> list[Signature]:
     return [(tuple(dims.evaluate(extent, sizes) for extent in each.shape), each.dtype) for each in types]
-
-
-def _keep(recent: dict[K, V], key: K, value: V, most: int) -> V | None:
-    """Make `key` the newest entry of `recent`. Returns the oldest, if it had to make room."""
-    recent.pop(key, None)
-    recent[key] = value
-    return recent.pop(next(iter(recent))) if len(recent) > most else None
