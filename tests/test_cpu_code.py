@@ -15,13 +15,14 @@ from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.pool import driver_source
 from ferrule.backends.cpu.targets import TARGETS
 from ferrule.backends.cpu.winograd.convolution import PointProducts
-from ferrule.core import dims
+from ferrule.backends.cpu.winograd.gradient import PatchGradient
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Settings
 from ferrule.layers import Convolution, FullyConnected
 from ferrule.runtime.compiling import compile_function
 
 LINK_PROBE = "memcpy"
+STORE = r"mov\w+\t%.mm\d+, -?\d*\((?!%rsp)|\tst\w+\t(?!.*sp)"  # But not to the stack.
 every_target = pytest.mark.parametrize("name", TARGETS)
 
 
@@ -56,7 +57,7 @@ class Recording(CpuCompiler):
     def generate(self, group, buffers, workspace):
         launch, source = super().generate(group, buffers, workspace)
         op = group.scheduled and group.scheduled.op
-        if isinstance(op, Contraction | PointProducts) and dims.bound(op.work(group.scheduled)) > 10**7:
+        if isinstance(op, Contraction | PointProducts | PatchGradient):
             self.products.append(source)
         return launch, source
 
@@ -85,6 +86,7 @@ def test_the_inner_loop_of_a_product_leaves_the_stack_alone(case, name, empty_ca
     assert len(compiler.products) >= 2  # The result and its two gradients, of which two may be one kernel.
     for source in compiler.products:
         loops = innermost_loops(jit.assembly(source, compiler.target))
-        hottest = max(loops, key=lambda loop: len(re.findall(multiply_add, loop)))
+        tiles = [loop for loop in loops if not re.search(STORE, loop)]  # Unlike transforms and epilogues.
+        hottest = max(tiles, key=lambda loop: len(re.findall(multiply_add, loop)))
         assert re.search(multiply_add, hottest)
         assert not re.findall(r".*(?:%rsp|\bsp\b).*", hottest)

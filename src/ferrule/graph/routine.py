@@ -103,9 +103,13 @@ class Routine:
         self._graph, self._accept = lowering.graph, feeder.accept
         self._inputs = [(name, value.dtype) for name, value in lowering.inputs.items()]
         self._outputs = list(draft.outputs)
+        self._numbered = [(key, number) for number, key in enumerate(draft.outputs)]
 
     def __call__(self, inputs: Inputs, timings: Timings | None = None) -> Outcome:
-        return dict(zip(self._outputs, map(Array, self.executable.run(self.accept(inputs), timings)), strict=True))
+        arrays, outcome = self.executable.run(self.accept(inputs), timings), {}
+        for key, number in self._numbered:  # `dict(zip(...))` would take a twentieth of a small step.
+            outcome[key] = Array(arrays[number])
+        return outcome
 
     def accept(self, inputs: Any) -> list[Data]:
         """The arrays that the executable takes."""

@@ -66,14 +66,13 @@ class Tiling:
     short: bool
     """Whether a block ends in tiles of four rows. That avoids the waste of a ragged tile, but doubles the code."""
 
-    def cover(self, rows: Dim) -> list[tuple[int, Dim]]:
-        """The heights of the tiles that cover a block of `rows`, and how many there are of each."""
+    def cover(self, rows: Dim) -> tuple[tuple[int, Dim], tuple[int, Dim]]:
+        """The two heights of the tiles that cover a block of `rows`, and how many there are of each."""
         if not self.short:
-            return [(self.rows, dims.ceildiv(rows, self.rows))]
+            return (self.rows, dims.ceildiv(rows, self.rows)), (self.rows, 0)
         pairs = dims.ceildiv(rows, 2)
         short = dims.minimum(-pairs % 3, dims.ceildiv(pairs, 2))
-        tiles = [(6, dims.maximum(pairs - 2 * short, 0) // 3), (4, short)]
-        return [(height, count) for height, count in tiles if count != 0]
+        return (6, dims.maximum(pairs - 2 * short, 0) // 3), (4, short)
 
 
 def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: int) -> Tiling:

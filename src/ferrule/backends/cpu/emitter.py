@@ -4,6 +4,8 @@ import struct
 from collections.abc import Iterable, Sequence
 from itertools import count
 
+import numpy as np
+
 from ferrule.backends.cpu.jit import link_probe
 from ferrule.backends.cpu.targets import Target
 from ferrule.codegen.frame import NAME
@@ -350,6 +352,12 @@ class _Printer:
 
     def store(self, value: Value) -> str:
         address, stored, *spacing, mask = value.operands
+        if not spacing and (count := _leading_lanes(mask)):  # AMD's masked stores take ten times as long.
+            part, first = f"<{count} x {_element_type(value.dtype)}>", ", ".join(f"i32 {n}" for n in range(count))
+            whole = self.typed(stored)
+            lanes = self.let(f"shufflevector {whole}, {whole}, <{count} x i32> <{first}>")
+            self.lines.append(f"  store {part} {lanes}, {self.typed(address)}, align {value.dtype.itemsize}")
+            return ""
         if not _always(mask) or value.op == "scatter":
             function, pointers = self.masked("store", "scatter", stored, address, spacing)
             kind, lanes = self.lane_mask(mask)
@@ -390,6 +398,22 @@ class _Printer:
         return self.type(DataType.BOOL, True), self.name(mask) if mask.vector else self.splat(
             DataType.BOOL, self.name(mask)
         )
+
+
+def _leading_lanes(mask: Value) -> int:
+    """How many lanes a vector `mask` has, if they are known to be the first ones. Otherwise 0."""
+
+    def known(x: Value) -> np.ndarray | None:
+        if x.op in ("constant", "lane"):
+            return np.arange(x.kernel.lanes) if x.op == "lane" else np.array(x.detail)
+        if x.op in ("add", "multiply", "less_equal"):
+            left, right = map(known, x.operands)
+            return None if left is None or right is None else getattr(np, x.op)(left, right)
+        return known(x.operands[0]) if x.op == "splat" else None
+
+    lanes = known(mask)
+    count = 0 if lanes is None or lanes.ndim == 0 else int(lanes.sum())
+    return count if lanes is not None and count and lanes[:count].all() else 0
 
 
 def _conversion(source: DataType, dtype: DataType) -> str:

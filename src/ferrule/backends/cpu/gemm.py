@@ -14,6 +14,7 @@ from ferrule.backends.cpu.contraction import Contraction, choose_tiling
 from ferrule.backends.cpu.epilogue import LEAST_PREFETCHED, finish_row, prefetch_row
 from ferrule.backends.cpu.pairs import PAIR, dot_pairs
 from ferrule.backends.cpu.targets import Target
+from ferrule.backends.cpu.tiles import start_tile, store_tile
 from ferrule.codegen.axes import Axis, merge_axes, steps_of, visit
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.nest import LINE
@@ -23,7 +24,7 @@ from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Read
 from ferrule.ir.groups import index_symbols
-from ferrule.lang.kernel import Pointer, Value, Variable
+from ferrule.lang.kernel import Pointer, Value
 from ferrule.lang.math import fma
 
 
@@ -142,30 +143,31 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         sums = indexer.address(self.sums, slot * self.block_rows * tiling.columns if self.blocks else 0)
         with indexer.when(has_terms):
             self.begin_block(start, panel * tiling.columns)
-        row: Dim = 0
-        for height, count in tiling.cover(self.row_count):
-            with indexer.loop(count) as tile:
-                first = row + tile * height
-                self.prefetch_b(start, panel, first, height)
-                with indexer.when(is_last), indexer.loop(height) as step:
-                    prefetch_row(self.frame, self._outer_index(first + step), panel * tiling.columns, tiling.columns)
-                self._tile(start, sums, first, height, panel * tiling.columns, width, continues, has_terms)
-            row += count * height
-        with indexer.when(is_last), indexer.loop(self.row_count, certain=True) as row:
-            line, vectors = indexer.address(sums, row * tiling.columns), tiling.columns // self.k.lanes
-            finish_row(self.frame, self._outer_index(row), panel * tiling.columns, width, line, vectors)
+        # Tall tiles come first, and then any short ones. They share one copy of the epilogue.
+        (tall, talls), (short, shorts) = tiling.cover(self.row_count)
+        with indexer.loop(talls + shorts) as tile:
+            first = self._bound(tile * tall - dims.maximum(tile - talls, 0) * (tall - short), self.block_rows)
+            height = tall if shorts == 0 else tall - dims.minimum(dims.maximum(tile + 1 - talls, 0), 1) * (tall - short)
+            rows, left = dims.minimum(height, self.row_count - first), panel * tiling.columns
+            self.prefetch_b(start, panel, first, tall)
+            with indexer.when(is_last), indexer.loop(rows) as row:
+                prefetch_row(self.frame, self._outer_index(first + row), left, tiling.columns)
+            for size, count, applies in ((tall, talls, talls - 1 - tile), (short, shorts, tile - talls)):
+                if count != 0:
+                    with indexer.when(0 if count == talls + shorts else applies):
+                        self._tile(start, sums, first, size, left, width, continues, has_terms)
+            with indexer.when(is_last), indexer.loop(rows) as row:
+                line, vectors = indexer.address(sums, (first + row) * tiling.columns), tiling.columns // self.k.lanes
+                finish_row(self.frame, self._outer_index(first + row), left, width, line, vectors)
 
     def _tile(
         self, start: Spot, sums: Pointer, row: Dim, height: int, column: Dim, width: Dim, continues: Dim, has_terms: Dim
     ) -> None:
         indexer, lanes, no_row = self.indexer, self.k.lanes, (0,) * len(self.row_shape)
         lanes_at = [first + indexer.lane.dim for first in range(0, dims.bound(width), lanes)]
-        places = [[(row + r) * self.tiling.columns + at for at in lanes_at] for r in range(height)]
-        zero = self.k.constant(0, self.result.dtype, vector=True)
-        accumulators = [
-            [Variable(indexer.load(sums, place, (continues,)) if self.blocks else zero) for place in line]
-            for line in places
-        ]
+        places = [[r * self.tiling.columns + at for at in lanes_at] for r in range(height)]
+        corner = indexer.address(sums, row * self.tiling.columns)
+        accumulators = start_tile(indexer, corner, places, continues if self.blocks else -1)
         a_rows = [self.frame.pointers[self.a.tensor] + indexer.load(self.row_offsets, row + r) for r in range(height)]
 
         def multiply(spots: Sequence[Spot]) -> None:
@@ -190,9 +192,7 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
 
         with indexer.when(has_terms):
             visit(indexer, self.within[:-1], 1, [start], innermost if self.within else multiply)
-        for line, variables in zip(places, accumulators, strict=True):
-            for place, accumulator in zip(line, variables, strict=True):
-                indexer.store(sums, place, accumulator.value)
+        store_tile(indexer, corner, places, accumulators)
 
     def begin_block(self, start: Spot, left: Dim) -> None:
         """Make the block of `b` ready that begins at the depth `start` and the column `left`."""

@@ -152,7 +152,7 @@ class ProgramCall:
         self._step = Script(loaded, step, sizes, _is_large(step, sizes))
         self.prepare = Script(loaded, prepare, sizes, _is_large(prepare, sizes)).run
         self._table, self._status = loaded.table.data, loaded.status.data
-        self._inputs = [loaded.entry(Slot(Space.INPUT, number)) for number in range(inputs)]
+        self._inputs = [(loaded.entry(Slot(Space.INPUT, number)), number) for number in range(inputs)]
         self._outputs = [
             (loaded.entry(Slot(Space.OUTPUT, number)), loaded.makers[number], shape, dtype.numpy)
             for number, (shape, dtype) in enumerate(outputs)
@@ -183,8 +183,8 @@ class ProgramCall:
     def _place(self, inputs: Sequence[HostArray]) -> list[Data]:
         """Point the table at `inputs` and at new arrays for the outputs, which it returns."""
         table = self._table
-        for entry, array in zip(self._inputs, inputs, strict=True):
-            table[entry] = address_of(array)
+        for entry, number in self._inputs:
+            table[entry] = address_of(inputs[number])
         outputs: list[Data] = []
         for entry, make, shape, dtype in self._outputs:
             array = make(shape, dtype)

@@ -1,6 +1,7 @@
 """The product of two small matrices that a task has in cache, in register tiles."""
 
 import math
+from itertools import chain
 from typing import NamedTuple
 
 from ferrule.backends.cpu.targets import Target
@@ -34,14 +35,11 @@ def multiply(
     """
     rows, depth, columns = sizes
     lanes = [first + indexer.lane.dim for first in range(0, columns, target.lanes)]
-    zero = indexer.kernel.constant(0, sums.pointer.dtype, vector=True)
 
     def tile(top: Dim, height: int) -> None:
-        places = [[sums.offset(top + row, at) for at in lanes] for row in range(height)]
-        totals = [
-            [Variable(zero if adds == -1 else indexer.load(sums.pointer, place, (adds,))) for place in line]
-            for line in places
-        ]
+        corner = indexer.address(sums.pointer, sums.offset(top, 0))
+        places = [[sums.offset(row, at) for at in lanes] for row in range(height)]
+        totals = start_tile(indexer, corner, places, adds)
         done: Dim = 0
         for unroll in dict.fromkeys((target.unroll, 1)):
             if (runs := (depth - done) // unroll) != 0:
@@ -53,14 +51,8 @@ def multiply(
                             for total, vector in zip(line, vectors, strict=True):
                                 total.value = fma(scalar, vector, total.value)
                 done += runs * unroll
-        for line, variables in zip(places, totals, strict=True):
-            for place, total in zip(line, variables, strict=True):
-                indexer.store(sums.pointer, place, total.value)
+        store_tile(indexer, corner, places, totals)
 
-    if not isinstance(rows, int):
-        with indexer.loop(dims.ceildiv(rows, target.tile_rows)) as number:
-            tile(number * target.tile_rows, target.tile_rows)
-        return
     # Tiles of nearly equal height, because a short one would wait for its own multiply-adds.
     count = math.ceil(rows / min(MOST_ROWS, target.tile_rows * target.tile_vectors // len(lanes)))
     height, taller = divmod(rows, count)
@@ -68,6 +60,22 @@ def multiply(
         if tiles:
             with indexer.loop(tiles) as number:
                 tile(first + number * high, high)
+
+
+def start_tile(indexer: Indexer, corner: Pointer, places: list[list[Dim]], adds: Dim) -> list[list[Variable]]:
+    """The accumulators of a tile: zeros, or what is at those `places` from its `corner` if `adds` is not negative."""
+    zero = indexer.kernel.constant(0, corner.dtype, vector=True)
+    totals = [[Variable(zero) for _ in line] for line in places]
+    if adds != -1:
+        with indexer.when(adds):
+            for place, total in zip(chain(*places), chain(*totals), strict=True):
+                total.value = indexer.load(corner, place)
+    return totals
+
+
+def store_tile(indexer: Indexer, corner: Pointer, places: list[list[Dim]], totals: list[list[Variable]]) -> None:
+    for place, total in zip(chain(*places), chain(*totals), strict=True):
+        indexer.store(corner, place, total.value)
 
 
 def even_block(extent: Dim, most: int, unit: int = 1) -> int:
