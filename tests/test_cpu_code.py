@@ -49,6 +49,13 @@ def test_objects_need_nothing_but_the_maths_library(name):
     assert not needed & {"expf", "logf", "tanhf", "erff", "sinf", "powf", "fmaf"}, "these are a call for each lane"
 
 
+def test_code_from_several_threads_is_that_from_one(monkeypatch):
+    target = TARGETS["avx2"]
+    texts = [driver_source("x86_64").replace("@share", f"@share{number}") for number in range(20)]
+    monkeypatch.setattr(jit, "usable_cores", lambda: 4)
+    assert jit.compile_objects(iter(texts), target) == [jit.compile_object(text, target) for text in texts]
+
+
 class Recording(CpuCompiler):
     def __init__(self, target):
         super().__init__(target)

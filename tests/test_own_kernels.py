@@ -303,7 +303,7 @@ def test_a_file_says_which_kernel_it_needs(tmp_path):
 def test_the_cache_goes_by_the_trace_and_a_name_stays_text(empty_cache, device, monkeypatch):
     compiler, units = backend_of(fr.Device(device)).compiler, []
     build = compiler.compile
-    monkeypatch.setattr(compiler, "compile", lambda unit: units.append(unit) or build(unit))
+    monkeypatch.setattr(compiler, "compile", lambda given: build(units.append(unit) or unit for unit in given))
 
     def added(number, label):
         graph = fr.Graph()

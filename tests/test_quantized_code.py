@@ -32,7 +32,9 @@ def compiled(graph, compiler, **buckets):
 )
 def test_int8_uses_the_dot_product_that_there_is(name, features, instruction, empty_cache, monkeypatch):
     target, listings = replace(TARGETS[name], features=TARGETS[name].features + features), []
-    monkeypatch.setattr(jit, "compile_object", lambda text, target: listings.append(jit.assembly(text, target)) or b"")
+    monkeypatch.setattr(
+        jit, "compile_objects", lambda texts, _: [listings.append(jit.assembly(x, target)) or b"" for x in texts]
+    )
     compiled(linear(KINDS[0].draw(75, 64)[0], 5), CpuCompiler(target))
     assert instruction in "".join(listings)
 

@@ -25,8 +25,8 @@ class Counting(CpuCompiler):
         self.traced += 1
         return super().generate(*arguments)
 
-    def compile(self, unit):
-        return unit.encode()
+    def compile(self, units):
+        return [unit.encode() for unit in units]
 
 
 def compiled(depth):

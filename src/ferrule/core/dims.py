@@ -401,6 +401,7 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return sum(math.prod(map(value, atoms), start=factor) for atoms, factor in dim.terms.items())
 
 
+@lru_cache(maxsize=8192)
 def counter(name: str, extent: Dim) -> Dim:
     """A position from 0 up to `extent`, as a loop visits them."""
     return 0 if extent in (0, 1) else Symbol(name, 0, interval_of(extent)[1] - 1, extent).dim
@@ -408,6 +409,11 @@ def counter(name: str, extent: Dim) -> Dim:
 
 def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
     """The row-major position of `index` in `shape`."""
+    return _ravel(tuple(index), tuple(shape))
+
+
+@lru_cache(maxsize=8192)
+def _ravel(index: Shape, shape: Shape) -> Dim:
     position: Dim = 0
     for coordinate, extent in zip(index, shape, strict=True):
         position = position * extent + coordinate

@@ -275,6 +275,8 @@ class Kernel:
         return self.pure("lane_has", (), DataType.BOOL, True, bit)
 
     def constant(self, number: Number, dtype: DataType, *, vector: bool = False) -> Value:
+        if (known := self._constants.get((repr(number), dtype, vector))) is not None:
+            return known
         with np.errstate(over="ignore"):
             number = np.array(number).astype(dtype.numpy).item()
         key = (repr(number), dtype, vector)  # Unlike the number, its text tells 0.0 from -0.0.

@@ -60,19 +60,12 @@ def _compile(
     if settings.debug >= Debug.PASSES:
         debug.show_groups(schedule)
 
-    def build(unit: str) -> bytes:
-        key = key_of(unit, compiler.identity)
-        parts = cache.get(key)
-        if parts is None:
-            parts = [compiler.compile(unit)]
-            cache.put(key, parts)
-        return parts[0]
-
     def program(part: Schedule, inputs: Sequence[TensorType], outputs: Sequence[Value]) -> Program:
         generator, memory = _Generator(compiler, settings), part.memory
+        code = _build(compiler.units(generator.trace(part)), compiler, cache)
         return Program(
-            prepare=tuple(generator.work(part.prepare, part)),
-            step=tuple(generator.work(part.step, part)),
+            prepare=tuple(generator.prepare),
+            step=tuple(generator.step),
             state_layouts=part.state_layouts,
             input_bytes=tuple(tensor.nbytes for tensor in inputs),
             output_bytes=tuple(output.type.nbytes for output in outputs),
@@ -80,7 +73,7 @@ def _compile(
             prepared_bytes=memory.prepared_bytes,
             constants=memory.constants,
             open_bytes=memory.open_bytes,
-            code=tuple(map(build, compiler.units(list(generator.sources.values())))),
+            code=code,
         )
 
     function, pause = schedule.function, function.pause
@@ -92,15 +85,44 @@ def _compile(
     return replace(first, rest=program(rest, function.inputs[pause.inputs :], function.outputs[pause.outputs :]))
 
 
+def _build(units: Iterable[str], compiler: Compiler, cache: DiskCache) -> tuple[bytes, ...]:
+    """The code of each unit, from the cache if that has it."""
+    found: dict[str, list[bytes]] = {}
+
+    def missing() -> Iterator[str]:
+        for unit in units:
+            key = key_of(unit, compiler.identity)
+            found[key] = cache.get(key) or []
+            if not found[key]:
+                yield unit
+
+    compiled = compiler.compile(missing())
+    for key, code in zip([key for key, parts in found.items() if not parts], compiled, strict=True):
+        found[key] = [code]
+        cache.put(key, [code])
+    return tuple(parts[0] for parts in found.values())
+
+
 class _Generator:
-    """Turns groups into launches, and collects the `sources` of their kernels by name."""
+    """Turns the groups of a schedule into the launches of `prepare` and `step`."""
 
     def __init__(self, compiler: Compiler, settings: Settings) -> None:
         self._compiler, self._settings = compiler, settings
-        self.sources: dict[str, str] = {}
+        self.prepare: list[Launch | Repeat] = []
+        self.step: list[Launch | Repeat] = []
+        self._routines: set[str] = set()
+        self._sources: list[str] = []
         self._made: dict[Hashable, tuple[Launch, list[Buffer]]] = {}
 
-    def work(self, groups: Iterable[Group], schedule: Schedule) -> Iterator[Launch | Repeat]:
+    def trace(self, schedule: Schedule) -> Iterator[str]:
+        """Gives the source of each new kernel as soon as it is traced."""
+        for launches, groups in ((self.prepare, schedule.prepare), (self.step, schedule.step)):
+            for item in self._work(groups, schedule):
+                launches.append(item)
+                yield from self._sources
+                self._sources.clear()
+
+    def _work(self, groups: Iterable[Group], schedule: Schedule) -> Iterator[Launch | Repeat]:
         for group in groups:
             if group not in schedule.bodies:
                 yield self._launch(group, schedule.memory)
@@ -120,12 +142,19 @@ class _Generator:
         moved = dict(zip(earlier, buffers, strict=True))
         values = (group.scheduled, *(store.tensor for store in group.stores))
         layer = next((value.origin for value in values if value and value.origin), "")
-        return replace(launch, buffers=tuple(moved[x] for x in launch.buffers), label=group.label, layer=layer)
+        return replace(
+            launch,
+            buffers=tuple(moved[x] for x in launch.buffers),
+            label=group.label,
+            layer=layer,
+            kind=debug.kind_of(group),
+        )
 
     def _generate(self, group: Group, memory: Memory) -> Launch:
         launch, source = self._compiler.generate(group, memory.buffers, memory.workspaces.get(group))
-        if source is not None and launch.routine not in self.sources:
-            self.sources[launch.routine] = source
+        if source is not None and launch.routine not in self._routines:
+            self._routines.add(launch.routine)
+            self._sources.append(source)
             if self._settings.debug >= Debug.SOURCE:
                 debug.show(f"kernel {launch.routine} for {launch.label}", source)
         return launch

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ferrule.core import dims
+from ferrule.ir.groups import Group
 from ferrule.passes.pipeline import Schedule
 from ferrule.target.program import Launch
 
@@ -12,14 +13,17 @@ def show(title: str, text: object) -> None:
     print(f"--- ferrule: {title}\n{text}", file=sys.stderr)
 
 
+def kind_of(group: Group) -> str:
+    loops = f"reduce {group.reduced}" if group.reduced else "map"
+    return f"{type(group.scheduled.op).__name__ if group.scheduled else loops} over {group.shape}"
+
+
 def show_groups(schedule: Schedule) -> None:
     names = schedule.function.names
     lines = []
     for stage, groups in (("prepare", schedule.prepare), ("step", schedule.step), ("rest", schedule.rest)):
         for group in groups:
-            kind = f"reduce {group.reduced}" if group.reduced else "map"
-            kind = type(group.scheduled.op).__name__ if group.scheduled else kind
-            lines.append(f"{stage}: {kind} over {group.shape}{' guarded' * bool(group.guard)}  # {group.label}")
+            lines.append(f"{stage}: {kind_of(group)}{' guarded' * bool(group.guard)}  # {group.label}")
             lines.append(f"    reads {' '.join(names.get(source, 'staged') for source in group.sources)}")
             for store in group.stores:
                 buffer = schedule.memory.buffers[store.tensor]

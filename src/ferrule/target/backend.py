@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -86,10 +86,11 @@ class Compiler(Protocol):
     ) -> tuple[Launch, str | None]:
         """The launch that computes `group`, and the source of its kernel unless it calls a library."""
 
-    def units(self, sources: Sequence[str]) -> list[str]:
+    def units(self, sources: Iterable[str]) -> Iterable[str]:
         """The kernels' `sources`, joined into the pieces in which they are best compiled and cached."""
 
-    def compile(self, unit: str) -> bytes: ...
+    def compile(self, units: Iterable[str]) -> list[bytes]:
+        """The code of each. Drawing a unit traces its kernels, which compiling the earlier ones may overlap."""
 
 
 class Call(Protocol):

@@ -84,6 +84,8 @@ class Launch:
     """Whether the kernel itself waits for the launches that it depends on, and so may start before they end."""
     layer: str = ""
     """The first of the layers that it serves."""
+    kind: str = ""
+    """Its schedule and the shape of its loops, for a reader."""
 
     @property
     def writes(self) -> tuple[Buffer, ...]:

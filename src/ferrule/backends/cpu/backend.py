@@ -1,6 +1,6 @@
 """The CPU's compiler and device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from ferrule.backends.cpu import host, jit, memory
@@ -69,11 +69,11 @@ class CpuCompiler:
         frame = Frame(group, buffers, self.grid)
         return frame.finish(*trace_group(frame, self.schedules), partial(emit, target=self.target))
 
-    def units(self, sources: Sequence[str]) -> list[str]:
-        return list(sources)  # LLVM starts quickly, and other programs can reuse a kernel that stands alone.
+    def units(self, sources: Iterable[str]) -> Iterable[str]:
+        return sources  # LLVM starts quickly, and other programs can reuse a kernel that stands alone.
 
-    def compile(self, unit: str) -> bytes:
-        return jit.compile_object(unit, self.target)
+    def compile(self, units: Iterable[str]) -> list[bytes]:
+        return jit.compile_objects(units, self.target)
 
 
 class CpuBackend:

@@ -3,22 +3,39 @@
 import ctypes
 import os
 import threading
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
+from ferrule.backends.cpu.host import usable_cores
 from ferrule.backends.cpu.targets import Target, host_architecture
 from ferrule.core.errors import CompilerError, DeviceError
 
 VERSION = f"llvmlite {llvmlite.__version__} on {llvm.get_process_triple()}"
+MOST_HELPERS = 3  # Tracing keeps no more than these busy.
 
 # llvmlite has a lock of its own, which a child would inherit locked if another thread were compiling.
 _lock = threading.Lock()
+_generating: set[threading.Lock] = set()
+"""One for each thread that is in LLVM's code generator without either lock."""
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    for running in list(_generating):
+        with running:
+            pass
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @cache
@@ -42,16 +59,92 @@ def _machine(target: Target) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, context: Any = None) -> Any:
     # No IR passes run: they leak memory in llvmlite, and the kernel builder has done their work.
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text, context)
     module.verify()
     return module
 
 
+@contextmanager
+def _in_generator() -> Iterator[None]:
+    """Keep a fork waiting, but no other thread that compiles."""
+    running = threading.Lock()
+    with running:
+        with _lock:
+            _generating.add(running)
+        try:
+            yield
+        finally:
+            _generating.discard(running)
+
+
+class _Job:
+    """A module with a context and a target machine of its own, so that any thread can generate its code.
+
+    Only that one long call is left to a helper, which waits milliseconds for Python's global lock after each call.
+    """
+
+    def __init__(self, text: str, target: Target) -> None:
+        with _lock:
+            self._machine, self._context = _machine(target), llvm.create_context()
+            module = _parse(text, self._context)
+            self._module = module._ptr
+            module.detach()  # The context frees it.
+        self._buffer: Any = None
+        self.future: Future[None] | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.future.done() if self.future else bool(self._buffer)
+
+    def generate(self) -> None:
+        emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn  # Without llvmlite's lock.
+        with _in_generator(), ffi.OutputString() as error:
+            self._buffer = emit(self._machine, self._module, 1, error)
+            if not self._buffer:
+                raise CompilerError(f"LLVM could not generate code: {error}")
+
+    def take_over(self) -> None:
+        """Generate the code on this thread, unless a helper has begun to."""
+        if self.future.cancel() if self.future else not self._buffer:
+            self.future = None
+            self.generate()
+
+    def code(self) -> bytes:
+        self.take_over()
+        if self.future:
+            self.future.result()
+        with _lock:
+            code = ctypes.string_at(
+                ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
+            )
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(self._buffer)
+            self._context.close()
+            self._machine.close()
+        return code
+
+
+def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
+    """Other threads generate code while this one draws more `texts`, and it joins in when they fall behind."""
+    helpers, jobs, objects = min(usable_cores() - 1, MOST_HELPERS), deque[_Job](), []
+    with ThreadPoolExecutor(max(helpers, 1), "ferrule-compiler") as pool:
+        for text in texts:
+            jobs.append(job := _Job(text, target))
+            if helpers:
+                with suppress(RuntimeError):  # No thread starts once the interpreter has begun to end.
+                    job.future = pool.submit(job.generate)
+            while jobs and jobs[0].is_done:
+                objects.append(jobs.popleft().code())
+            if sum(not job.is_done for job in jobs) > 4 * helpers:
+                job.take_over()
+        for job in reversed(jobs):
+            job.take_over()
+        return objects + [job.code() for job in jobs]
+
+
 def compile_object(text: str, target: Target) -> bytes:
-    with _lock:
-        return bytes(_machine(target).emit_object(_parse(text)))
+    return _Job(text, target).code()
 
 
 def assembly(text: str, target: Target) -> str:

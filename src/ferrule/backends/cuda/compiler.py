@@ -1,6 +1,6 @@
 """The half of the CUDA back end that makes programs, and needs no GPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ferrule.backends.cuda import nvrtc, transfer
 from ferrule.backends.cuda.dots import Dots, trace_dots
@@ -63,8 +63,8 @@ class CudaCompiler:
         frame = Frame(group, buffers, self.grid)
         return frame.finish(*trace_group(frame, SCHEDULES), emit)
 
-    def units(self, sources: Sequence[str]) -> list[str]:
+    def units(self, sources: Iterable[str]) -> list[str]:
         return ["\n".join([transfer.SOURCE, *sources])]  # Starting NVRTC takes as long as several kernels do.
 
-    def compile(self, unit: str) -> bytes:
-        return nvrtc.compile_cubin(unit, self.architecture)
+    def compile(self, units: Iterable[str]) -> list[bytes]:
+        return [nvrtc.compile_cubin(unit, self.architecture) for unit in units]
