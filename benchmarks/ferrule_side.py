@@ -1,5 +1,6 @@
 """Ferrule's contenders. Nothing here imports PyTorch."""
 
+import tracemalloc
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,27 @@ class Training(Contender):
 
     def kernels(self, seconds: float) -> list[Kernel]:
         return time_kernels(self._training, self._inputs, seconds)
+
+
+def intermediate_bytes(workload: Workload, machine: Machine) -> tuple[int, int]:
+    """What `device_memory_size` says before any step; and all that NumPy then holds for steps, beside the weights and
+    the optimizer's slots."""
+    contender = Training(workload, machine)
+    training = contender._training
+    tracemalloc.start()
+    training.compile({"batch": workload.batch})
+    stated = training.device_memory_size
+    contender.losses(2)
+    arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    tracemalloc.stop()
+    slots = [
+        x
+        for name, p in training.graph.parameters.items()
+        if p.trainable
+        for x in training.optimizer_data(name).values()
+    ]
+    state = sum(x.nbytes for x in (*contender.weights().values(), *slots))
+    return stated, sum(trace.size for trace in arrays.traces) - state
 
 
 class Parts(Training):

@@ -2,7 +2,7 @@
 
 import compileall
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -10,11 +10,12 @@ from tempfile import TemporaryDirectory
 import ferrule
 from benchmarks import report
 from benchmarks.sides import ALLOCATORS
+from benchmarks.steps import OURS, TORCH
 from benchmarks.timing import Machine
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload
 
-MEMORY_STEPS = 20
+MEMORY_STEPS = 10
 
 
 def isolated(folder: str) -> dict[str, str]:
@@ -22,16 +23,25 @@ def isolated(folder: str) -> dict[str, str]:
     return {"FERRULE_CACHE_DIR": folder, "PATH": folder}
 
 
-def first_step_seconds(workload: Workload, machine: Machine, cache: str) -> float:
+def first_seconds(
+    module: str, environment: Mapping[str, str], contender: str, arguments: Sequence[object], *call: object
+) -> tuple[float, float]:
+    """The time until a new contender has answered `call`: from the start of its process, and from its imports' end."""
     start = time.perf_counter()
-    with Worker("benchmarks.ferrule_side", isolated(cache)) as worker:
-        worker.make("Training", workload, machine).call("losses", 1)
-        return time.perf_counter() - start
+    with Worker(module, environment) as worker:
+        worker.clear()  # It answers once it has imported the module.
+        imported = time.perf_counter()
+        worker.make(contender, *arguments).call(*call)
+        return time.perf_counter() - start, time.perf_counter() - imported
+
+
+def first_step_seconds(workload: Workload, machine: Machine, cache: str) -> tuple[float, float]:
+    return first_seconds(OURS, isolated(cache), "Training", (workload, machine), "losses", 1)
 
 
 def torch_start_seconds() -> float:
     start = time.perf_counter()
-    with Worker("benchmarks.torch_side") as worker:
+    with Worker(TORCH) as worker:
         worker.make("bare_optimizer")
         return time.perf_counter() - start
 
@@ -46,14 +56,28 @@ def print_start(name: str, workload: Workload, machine: Machine, rounds: int = 3
     empty, warm, theirs = [], [], []
     for _ in range(rounds):
         with TemporaryDirectory() as cache:
-            empty.append(first_step_seconds(workload, machine, cache))
-            warm.append(first_step_seconds(workload, machine, cache))
+            empty.append(first_step_seconds(workload, machine, cache)[0])
+            warm.append(first_step_seconds(workload, machine, cache)[0])
         theirs.append(torch_start_seconds())
     report.heading("From the start of the process", "Ferrule, s", "PyTorch to import and make an optimizer, s", "Ratio")
     for state, ours in {"empty": empty, "warm": warm}.items():
         ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
         figures = (f"{figure:.2f}" for figure in (median(ours), median(theirs), ratio))
         report.row(f"First step of `{name}`, {state} cache", *figures)
+
+
+def print_compiling(workloads: Mapping[str, Workload], machine: Machine) -> None:
+    """`torch.compile` takes so long that there is only one round."""
+    compile_sources()
+    report.heading("First step with an empty cache", "Ferrule, s", "torch.compile, s", "Ratio", "Ratio without imports")
+    for name, workload in workloads.items():
+        with TemporaryDirectory() as cache, TemporaryDirectory() as torch_cache:
+            ours = first_step_seconds(workload, machine, cache)
+            # Precompiled headers go into the temporary folder, wherever the cache is.
+            empty = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], torch_cache)
+            theirs = first_seconds(TORCH, empty, "CompiledTraining", (workload, machine), "losses", 1)
+        ratios = (f"{a / b:.3f}" for a, b in zip(ours, theirs, strict=True))
+        report.row(f"`{name}`", f"{ours[0]:.2f}", f"{theirs[0]:.1f}", *ratios)
 
 
 def _peak_bytes(module: str, environment: Mapping[str, str], *arguments: object) -> int:
@@ -63,11 +87,16 @@ def _peak_bytes(module: str, environment: Mapping[str, str], *arguments: object)
 
 
 def print_memory(workloads: Mapping[str, Workload], machine: Machine) -> None:
-    report.heading("Peak memory of the process", "Ferrule, MiB", "PyTorch, MiB", "Ratio")
+    intermediates = "`device_memory_size`, MiB", "Really held, MiB", "Ratio"
+    report.heading("Peak memory of the process", "Ferrule, MiB", "PyTorch, MiB", "Ratio", *intermediates)
     for name, workload in workloads.items():
         with TemporaryDirectory() as cache:  # Empty, so that the compiler's memory counts.
-            ours = _peak_bytes("benchmarks.ferrule_side", isolated(cache), workload, machine)
-        theirs = min(
-            _peak_bytes("benchmarks.torch_side", settings, workload, machine) for settings in ALLOCATORS.values()
+            ours = _peak_bytes(OURS, isolated(cache), workload, machine)
+            with Worker(OURS, isolated(cache)) as worker:
+                stated, held = worker.call("intermediate_bytes", workload, machine)
+        theirs = min(_peak_bytes(TORCH, settings, workload, machine) for settings in ALLOCATORS.values())
+        report.row(
+            f"`{name}`",
+            *(f"{ours / 2**20:.0f}", f"{theirs / 2**20:.0f}", f"{ours / theirs:.2f}"),
+            *(f"{stated / 2**20:.3g}", f"{held / 2**20:.3g}", f"{stated / held:.2f}"),
         )
-        report.row(f"`{name}`", f"{ours / 2**20:.0f}", f"{theirs / 2**20:.0f}", f"{ours / theirs:.2f}")

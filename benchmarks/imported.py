@@ -1,6 +1,5 @@
 """The tables of models that come as ONNX files: inference, fine-tuning, and the time to the first result."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -10,9 +9,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks import report, standings
-from benchmarks.footprint import compile_sources, isolated
+from benchmarks.footprint import compile_sources, first_seconds, isolated
 from benchmarks.models import Model, Tuning
-from benchmarks.peak import measure_peak
 from benchmarks.peers import Peer, Setup, start_peers
 from benchmarks.sides import DisagreementError, start_sides
 from benchmarks.standings import Standing
@@ -38,9 +36,8 @@ def check_results(name: str, ours: Remote, setups: Mapping[Setup, Remote], preci
 
 def print_inference(models: Mapping[str, Model], peers: Sequence[Peer], machine: Machine, pace: Pace) -> list[Standing]:
     """A row for each model, and one more in bfloat16 if the CPU has instructions for that and a peer has too."""
-    peak, results = measure_peak(machine.threads), []
+    results = []
     has_bfloat16 = any("avx512bf16" in target.features for target in host_targets())
-    print(f"\nMeasured float32 peak: {peak / 1e9:.0f} GFLOP/s.")
     standings.print_heading("Inference from ONNX", peers)
     with Worker(OURS) as own, Worker(TORCH) as counter, start_peers(peers) as workers:
         for precision, (name, model) in product(ERRORS if has_bfloat16 else ["float32"], models.items()):
@@ -51,7 +48,7 @@ def print_inference(models: Mapping[str, Model], peers: Sequence[Peer], machine:
                 check_results(name, ours, setups, precision)
                 title = f"`{name}`" if precision == "float32" else f"`{name}` in {precision}"
                 results.append(standings.measure(title, ours, setups, counter.call("operations", model), machine, pace))
-                standings.print_row(results[-1], peers, peak)
+                standings.print_row(results[-1], peers)
             for worker in (own, *workers.values()):
                 worker.clear()
     if not has_bfloat16:
@@ -70,13 +67,7 @@ def print_fine_tuning(name: str, tuning: Tuning, machine: Machine, pace: Pace) -
 
 
 def first_result_seconds(module: str, environment: Mapping[str, str], *arguments: object) -> tuple[float, float]:
-    """The time from the start of a process, and from the end of its imports."""
-    start = time.perf_counter()
-    with Worker(module, environment) as worker:
-        worker.clear()  # It answers once it has imported the module.
-        imported = time.perf_counter()
-        worker.make("Inference", *arguments).call("result")
-        return time.perf_counter() - start, time.perf_counter() - imported
+    return first_seconds(module, environment, "Inference", arguments, "result")
 
 
 def print_start(name: str, model: Model, machine: Machine, rounds: int = 5) -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import ferrule as fr
 from benchmarks.peak import Limits
 from ferrule.backends.cpu.launcher import SHARED_LAUNCH
 from ferrule.core import dims
+from ferrule.target.program import Launch, Space
 
 MANY_THREADS = 32
 WORD = 4
@@ -19,7 +20,8 @@ WORD = 4
 
 @dataclass(frozen=True)
 class Kernel:
-    """All the `launches` of one kernel in a step. Its `tasks` are those of one launch; the rest are totals.
+    """All the `launches` of one kernel in a step. Its `tasks` are those of one launch, and are `shared` out among
+    threads unless that is short. The rest are totals.
 
     `work` is the compiler's count of operations on single numbers, in which a multiply-add is one.
     """
@@ -27,16 +29,29 @@ class Kernel:
     label: str
     launches: int
     tasks: int
-    work: int
-    nbytes: int
+    shared: bool
+    work: float
+    nbytes: float
     seconds: float
 
     def floor(self, limits: Limits) -> float:
         return max(2 * self.work / limits.peak, self.nbytes / limits.bandwidth)
 
     def gain(self, threads: int) -> float:
-        """The most that `threads` can speed it up by, if its tasks are equal. A short launch is not shared out."""
-        return self.tasks / math.ceil(self.tasks / threads) if self.work >= SHARED_LAUNCH * self.launches else 1
+        """The most that `threads` can speed it up by, if its tasks are equal."""
+        return self.tasks / math.ceil(self.tasks / threads) if self.shared else 1
+
+
+def _kernel(launch: Launch, sizes: Mapping[str, int], seconds: float) -> Kernel:
+    """The compiler counts work and bytes for the largest sizes of a plan. They are scaled to the real ones."""
+    filled = math.prod(dims.evaluate(size, sizes) / dims.bound(size) for size in launch.sizes)
+    tasks, work = (dims.evaluate(count, sizes) for count in (launch.tasks, launch.work))
+    nbytes = sum(
+        # A lookup reads little of its table.
+        min(buffer.nbytes * (1 if buffer.slot.space in (Space.STATE, Space.PREPARED) else filled), WORD * work)
+        for buffer in launch.buffers
+    )
+    return Kernel(f"{launch.layer}: {launch.kind}", 1, tasks, work >= SHARED_LAUNCH, work * filled, nbytes, seconds)
 
 
 def time_kernels(
@@ -50,19 +65,12 @@ def time_kernels(
     while time.perf_counter() < end or not rounds:
         routine.executable.run(arrays, timings := [])
         rounds.append([taken for _, taken in timings])
-    totals: dict[tuple[str, int], tuple[str, np.ndarray]] = {}
+    alike: dict[tuple[str, int], list[Kernel]] = {}
     for (launch, _), taken in zip(timings, np.median(rounds, 0), strict=True):
-        tasks, work = (dims.evaluate(count, sizes) for count in (launch.tasks, launch.work))
-        nbytes = sum(
-            min(buffer.nbytes, WORD * work) for buffer in launch.buffers
-        )  # A lookup reads little of its table.
-        _, total = totals.setdefault((launch.routine, tasks), (launch.label, np.zeros(4)))
-        total += 1, work, nbytes, taken
-    return [
-        Kernel(label, int(launches), tasks, int(work), int(nbytes), taken)
-        for (_, tasks), (label, (launches, work, nbytes, taken)) in totals.items()
-        if tasks
-    ]
+        if (kernel := _kernel(launch, sizes, taken)).tasks:
+            alike.setdefault((launch.routine, kernel.tasks), []).append(kernel)
+    totals = "launches", "work", "nbytes", "seconds"
+    return [replace(xs[0], **{name: sum(getattr(x, name) for x in xs) for name in totals}) for xs in alike.values()]
 
 
 def speedup_bound(kernels: Iterable[Kernel], threads: int) -> float:

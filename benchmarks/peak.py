@@ -4,7 +4,6 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +13,8 @@ from ferrule.backends.cpu.host import free_bytes
 from ferrule.backends.cpu.targets import host_targets
 
 TURNS = 5_000_000
-TRIALS = 40
+SECONDS = 1.0
 READ_BYTES = 2**29
-READS = 5
 
 
 class Limits(NamedTuple):
@@ -24,6 +22,9 @@ class Limits(NamedTuple):
 
     peak: float
     bandwidth: float
+
+    def __str__(self) -> str:
+        return f"Measured float32 peak: {self.peak / 1e9:.0f} GFLOP/s. Bandwidth: {self.bandwidth / 1e9:.0f} GB/s."
 
 
 def _source(lanes: int, chains: int) -> str:
@@ -57,32 +58,38 @@ def _source(lanes: int, chains: int) -> str:
         {jit.link_probe("spin")}"""
 
 
-def _best_seconds(work: Callable[[Any], object], parts: Sequence[Any], trials: int) -> float:
-    """The time of `work`, which releases the GIL, on all `parts` at once."""
-
-    def trial(pool: ThreadPoolExecutor) -> float:
-        start = time.perf_counter()
-        list(pool.map(work, parts))
-        return time.perf_counter() - start
-
+def _best_seconds(work: Callable[[Any], object], parts: Sequence[Any], seconds: float) -> float:
+    """The least time of `work`, which releases the GIL, on all `parts` at once, in trials that last for `seconds`."""
+    times, end = [], time.perf_counter() + seconds
     with ThreadPoolExecutor(len(parts)) as pool:
-        return min(trial(pool) for _ in range(trials))
+        while (start := time.perf_counter()) < end or len(times) < 2:
+            list(pool.map(work, parts))
+            times.append(time.perf_counter() - start)
+    return min(times)
 
 
-@cache
+class Spinner:
+    """Multiply-adds on all `threads` at once, with the widest vectors that the CPU has. It takes its turns beside the
+    contenders, so that it meets the machine in the same state."""
+
+    def __init__(self, threads: int) -> None:
+        target = host_targets()[0]
+        chains = target.tile_rows * target.tile_vectors  # As many as a product keeps in registers.
+        self._engine = jit.Engine([jit.compile_object(_source(target.lanes, chains), target)], target)
+        self._data = np.full((threads, chains, target.lanes), 0.5, np.float32)
+
+    def block(self, seconds: float) -> float:
+        """The time of one operation in the best trial."""
+        spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.address("spin"))
+        best = _best_seconds(spin, [part.ctypes.data for part in self._data], seconds / 2)
+        return best / (2 * self._data.size * TURNS)
+
+
 def measure_peak(threads: int) -> float:
-    """The best of several trials on all `threads` at once, with the widest vectors that the CPU has."""
-    target = host_targets()[0]
-    chains = target.tile_rows * target.tile_vectors  # As many as a product keeps in registers.
-    engine = jit.Engine([jit.compile_object(_source(target.lanes, chains), target)], target)
-    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.address("spin"))
-    data = np.full((threads, chains, target.lanes), 0.5, np.float32)
-    seconds = _best_seconds(spin, [part.ctypes.data for part in data], TRIALS)
-    return 2 * target.lanes * chains * TURNS * threads / seconds
+    return 1 / Spinner(threads).block(SECONDS)
 
 
-@cache
 def measure_limits(threads: int) -> Limits:
     """For the bandwidth, each thread finds the maximum of an array that no cache holds."""
     data = np.ones((threads, min(READ_BYTES, free_bytes() // 4 // threads) // 4), np.int32)
-    return Limits(measure_peak(threads), data.nbytes / _best_seconds(np.max, data, READS))
+    return Limits(measure_peak(threads), data.nbytes / _best_seconds(np.max, data, SECONDS / 2))

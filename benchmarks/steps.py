@@ -1,12 +1,11 @@
 """The tables of whole training steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from benchmarks import report, standings
-from benchmarks.peak import measure_peak
 from benchmarks.peers import Peer, start_peers
 from benchmarks.sides import DisagreementError, start_sides
 from benchmarks.standings import Standing
@@ -30,23 +29,28 @@ def check_losses(ours: Remote, setups: Mapping[Any, Remote], precision: str = "f
             raise DisagreementError(f"Ferrule's losses are {losses}, but those of {name} are {expected}.")
 
 
-def print_cpu_table(
+def standings_of(
     workloads: Mapping[str, Workload], peers: Sequence[Peer], machine: Machine, pace: Pace
-) -> list[Standing]:
-    peak, results = measure_peak(machine.threads), []
-    print(f"\nMeasured float32 peak: {peak / 1e9:.0f} GFLOP/s.")
-    standings.print_heading("Training step", peers)
+) -> Iterator[Standing]:
     with Worker(OURS) as own, Worker(TORCH) as counter, start_peers(peers) as workers:
         for name, workload in workloads.items():
             ours = own.make("Training", workload, machine)
             arguments = workload, machine, ours.call("weights")
             setups = {setup: worker.make(setup.peer.contender, *arguments) for setup, worker in workers.items()}
             check_losses(ours, setups, machine.precision)
-            operations = counter.call("operations", workload)
-            results.append(standings.measure(f"`{name}`", ours, setups, operations, machine, pace))
-            standings.print_row(results[-1], peers, peak)
+            yield standings.measure(name, ours, setups, counter.call("operations", workload), machine, pace)
             for worker in (own, *workers.values()):
                 worker.clear()
+
+
+def print_cpu_table(
+    workloads: Mapping[str, Workload], peers: Sequence[Peer], machine: Machine, pace: Pace
+) -> list[Standing]:
+    results = []
+    standings.print_heading("Training step", peers)
+    for standing in standings_of({f"`{name}`": x for name, x in workloads.items()}, peers, machine, pace):
+        standings.print_row(standing, peers)
+        results.append(standing)
     _print_agreement(machine)
     return results
 

@@ -1,7 +1,7 @@
 """Timing Ferrule against several set-ups of its peers, on a machine whose speed drifts."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -72,12 +72,12 @@ def alternate(contenders: Iterable[Remote], pace: Pace) -> dict[Remote, list[flo
     return blocks
 
 
-def race(ours: Remote, others: Iterable[Remote], pace: Pace) -> dict[Remote, list[float]]:
+def race(stayers: Sequence[Remote], others: Iterable[Remote], pace: Pace) -> dict[Remote, list[float]]:
     """As `alternate`, but whoever is far behind the fastest of `others` in each of the first rounds then drops out."""
     others, heats = list(others), min(HEATS, pace.rounds)
-    blocks = alternate([ours, *others], replace(pace, rounds=heats))
+    blocks = alternate([*stayers, *others], replace(pace, rounds=heats))
     reach = OUT_OF_REACH * min(max(blocks[contender]) for contender in others)
-    finalists = [ours, *(contender for contender in others if min(blocks[contender]) <= reach)]
+    finalists = [*stayers, *(contender for contender in others if min(blocks[contender]) <= reach)]
     for contender, times in alternate(finalists, replace(pace, rounds=pace.rounds - heats)).items():
         blocks[contender] += times
     return blocks

@@ -17,6 +17,10 @@ class Workload:
     classes: int = 10
     optimizer: str = "Adam"
 
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name} {setting}" for name, setting in self.settings.items())
+        return f"{self.network} on {'x'.join(map(str, (self.batch, *self.shape)))}, {settings}, {self.classes} classes"
+
     @property
     def memory_format(self) -> str:
         """The best for PyTorch on a CPU."""

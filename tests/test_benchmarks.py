@@ -3,13 +3,16 @@
 import os
 import re
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import ferrule as fr
-from benchmarks import calls, footprint, int4, layer_sides, layers, steps
+from benchmarks import calls, ferrule_side, floors, footprint, growth, int4, launches, layer_sides, layers, steps, sweep
+from benchmarks.__main__ import main
 from benchmarks.layer_cases import CASES
+from benchmarks.peak import Limits
 from benchmarks.peers import TRAINERS
 from benchmarks.sides import DisagreementError
 from benchmarks.timing import Machine, Pace, summarize
@@ -43,6 +46,55 @@ def test_workloads_agree_with_their_peers(peer, capsys):
     # Three products for each layer, but the first needs no gradient for its input.
     operations = 2 * 4 * (2 * 784 * 20 + 3 * 20 * 12 + 3 * 12 * 10)
     assert float(table[0][5]) == pytest.approx(operations / 1e9, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_sweep_the_chart_and_the_growth_table(capsys, tmp_path):
+    chart, peers = pytest.importorskip("benchmarks.chart"), [TRAINERS["pytorch"]]
+    sweep.print_table(sweep.neighbours(0, count=1), peers, MACHINE, ONE_STEP)
+    assert [row[0] for row in rows(capsys.readouterr().out)] == list(sweep.neighbours(0, count=1))
+    growth.print_table({"tiny": (WORKLOADS["tiny"], replace(WORKLOADS["tiny"], batch=160))}, MACHINE, ONE_STEP)
+    assert rows(capsys.readouterr().out)[0][:2] == ["tiny", "10.0x"]
+    standings = steps.print_cpu_table({"tiny": WORKLOADS["tiny"]}, peers, MACHINE, ONE_STEP)
+    chart.draw(standings, "A <CPU>", tmp_path / "chart.svg")
+    texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"tiny", "Ferrule", "PyTorch", "A <CPU>"} <= texts
+
+
+def test_the_sweep_follows_its_seed_and_stays_in_range():
+    assert sweep.neighbours(1) == sweep.neighbours(1) != sweep.neighbours(2)
+    batches = [workload.batch for workload in sweep.neighbours(0, count=500).values()]
+    assert min(batches) == 1
+    assert 200 < max(batches) <= 256
+
+
+def test_the_bound_weighs_each_kernel_by_its_time_on_one_thread():
+    wide, narrow, short = (
+        launches.Kernel("", 1, n, shared, 0, 0, 1) for n, shared in ((64, True), (4, True), (9, False))
+    )
+    assert launches.speedup_bound([wide], threads=2) == 32
+    assert launches.speedup_bound([replace(wide, tasks=33)], threads=1) == 16.5
+    assert launches.speedup_bound([wide, narrow, short], threads=2) == pytest.approx(5 / (2 / 32 + 2 / 4 + 1))
+
+
+def test_the_profile_counts_the_work_of_the_real_batch(capsys):
+    kernels = ferrule_side.Training(replace(WORKLOADS["mlp"], batch=65), MACHINE).kernels(0)
+    multiply_adds = 65 * (2 * 784 * 512 + 3 * 512 * 512 + 3 * 512 * 10)
+    assert multiply_adds < sum(kernel.work for kernel in kernels) < 1.5 * multiply_adds
+    floors.print_kernels("mlp", kernels, Limits(peak=2e6, bandwidth=1e15), threads=1)
+    name, count, _, _, floor, *_ = rows(capsys.readouterr().out)[-1]
+    assert (name, int(count)) == ("All", sum(kernel.launches for kernel in kernels))
+    assert float(floor.replace(",", "")) == pytest.approx(sum(kernel.work for kernel in kernels))
+
+
+@pytest.mark.parametrize(
+    "arguments", ["mlp --seed 1", "memory --peers jax", "sweep --profile", "int4 --chart x.svg", "mlp --compile", "mpl"]
+)
+def test_an_argument_without_effect_is_refused(arguments, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["benchmarks", *arguments.split()])
+    with pytest.raises(SystemExit):
+        main()
+    assert re.search(r"error: (--\w+ is for|there is no benchmark)", capsys.readouterr().err)
 
 
 def test_mixed_precision_agrees_with_autocast(capsys):

@@ -1,6 +1,6 @@
 """The CPU's compiler and device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from ferrule.backends.cpu import host, jit, memory

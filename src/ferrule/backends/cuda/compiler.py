@@ -1,6 +1,6 @@
 """The half of the CUDA back end that makes programs, and needs no GPU."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from ferrule.backends.cuda import nvrtc, transfer
 from ferrule.backends.cuda.dots import Dots, trace_dots
