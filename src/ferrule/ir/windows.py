@@ -43,6 +43,20 @@ class Slide:
         """The length of the axis with its padding."""
         return dims.maximum((self.count - 1) * self.stride + self.reach, self.before + self.extent)
 
+    @property
+    def live_taps(self) -> range:
+        """The taps that remain without those at either end that lie on padding in every window."""
+        places = [tap * self.dilation - self.before for tap in range(self.size)]
+        early = sum(dims.at_most(place + (self.count - 1) * self.stride, -1) for place in places)
+        late = sum(dims.at_most(self.extent, place) for place in places)
+        while early and not (early < self.size and dims.at_most(places[early], 0)):
+            early -= 1  # The padding before the first tap cannot be negative.
+        return range(early, max(self.size - late, early + 1))
+
+    def trimmed(self) -> Slide:
+        """The slide of the `live_taps`."""
+        return replace(self, size=len(self.live_taps), before=self.before - self.live_taps.start * self.dilation)
+
     def requirement(self) -> Requirement:
         message = f"a window that covers {self.reach} does not fit in an axis of length {self.extent}."
         return Requirement(dims.minimum(self.count, self.extent) - 1, message)

@@ -34,10 +34,11 @@ from ferrule.ir.views import (
     full,
     inverse,
     move_axis,
+    pad,
     reshape,
     transpose,
 )
-from ferrule.ir.windows import Slide, Slides, Windows, fold, padded
+from ferrule.ir.windows import Slide, Slides, Windows, fold, padded, sizes
 
 ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
 PACKING_ROWS = 100  # Rows of a product from which it pays to pack its right operand.
@@ -130,21 +131,29 @@ def _channels_last(x: Value, groups: int, tile: int | None = None) -> Value:
 
 
 def _convolve(target: Target, image: Value, weights: Value, slides: Slides) -> Value:
-    """The convolution of a grouped and padded `image` with `weights`, which are (groups, *sizes, channels, filters)."""
+    """The convolution of a grouped and padded `image` with `weights`, in memory: (groups, *sizes, channels, filters)."""
     n = len(slides)
     a = transpose(Windows(slides)(image), (1, 0, *range(3, 3 + 2 * n), 2))
-    y = contract(target, a, Place(panel_width(target, weights.shape[-1]))(weights), 1, 1 + n)
+    y = contract(target, a, weights, 1, 1 + n)
     y = transpose(y, (1, 0, 2 + n, *range(2, 2 + n)))
     return reshape(y, (y.shape[0], y.shape[1] * y.shape[2], *y.shape[3:]))
 
 
 def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int) -> Value:
     weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 2, 1))
+    weights = _taps(Place(panel_width(target, weights.shape[-1]))(weights), [slide.live_taps for slide in slides])
+    slides = tuple(slide.trimmed() for slide in slides)
     return _convolve(target, _channels_last(padded(x, slides), groups), weights, slides)
 
 
+def _taps(weights: Value, taps: Sequence[range]) -> Value:
+    """Those `taps` of `weights`, which are (groups, *sizes, channels, filters)."""
+    starts, steps = (0, *(tap[0] for tap in taps), 0, 0), (1, *(tap.step for tap in taps), 1, 1)
+    return Slice(starts, steps, (weights.shape[0], *map(len, taps), *weights.shape[-2:]))(weights)
+
+
 def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups: int) -> Value:
-    n = len(slides)
+    n, whole, slides = len(slides), slides, tuple(slide.trimmed() for slide in slides)
     # Here successive terms are successive pixels, so wide ones are cut into panels.
     far = dims.bound(x.shape[1] // groups) * x.dtype.itemsize >= 2 * CACHE_LINE
     taps = Windows(slides)(_channels_last(padded(x, slides), groups, CACHE_LINE // x.dtype.itemsize if far else None))
@@ -153,7 +162,9 @@ def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups
     # Packing `dy` pays only if many rows will use it.
     few_rows = dims.bound(dims.product(a.shape[1 : n + 2])) < PACKING_ROWS
     b = Place(None if few_rows else panel_width(target, b.shape[-1]))(b)
-    dw = transpose(contract(target, a, b, 1, n + 1), (0, n + 2, n + 1, *range(1, n + 1)))
+    live, skipped = contract(target, a, b, 1, n + 1), (slide.live_taps.start for slide in whole)
+    dw = pad(live, (0, *skipped, 0, 0), (groups, *sizes(whole), *live.shape[-2:]), 0)
+    dw = transpose(dw, (0, n + 2, n + 1, *range(1, n + 1)))
     return reshape(dw, (dy.shape[1], *dw.shape[2:]))
 
 
@@ -174,11 +185,7 @@ def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups:
         image = Slice((0, 0, 0, *skipped), (1,) * source.ndim, (*source.shape[:3], *(s.padded for s in reverse)))(
             source
         )
-        chosen = Slice(
-            (0, *(tap[0] for tap in taps), 0, 0),
-            (1, *(tap.step for tap in taps), 1, 1),
-            (groups, *map(len, taps), *weights.shape[-2:]),
-        )(weights)
+        chosen = Place(panel_width(target, weights.shape[-1]))(_taps(weights, taps))
         part = _convolve(target, image, chosen, reverse)
         dx = Overlay((0, 0, *starts), (1, 1, *(slide.stride for slide in slides)))(dx, part)
     # The phases interleave cheaply only as whole pixels.
@@ -206,7 +213,7 @@ def _phases(slide: Slide) -> Sequence[tuple[Dim, range, Slide]]:
     """For each phase that any tap reaches: its first place, its taps from last to first, and their slide."""
     phases = []
     for phase in range(slide.stride):
-        taps = [tap for tap in reversed(range(slide.size)) if tap * slide.dilation % slide.stride == phase]
+        taps = [tap for tap in reversed(slide.live_taps) if tap * slide.dilation % slide.stride == phase]
         first = (phase - slide.before) % slide.stride
         places = dims.ceildiv(slide.extent - first, slide.stride)
         if taps and places != 0:

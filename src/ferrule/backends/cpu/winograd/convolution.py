@@ -29,7 +29,7 @@ RUN = 64  # Channels that are summed at a time.
 MOST_PATCHES = 48  # In a block.
 # What a point costs, in multiply-adds: of the image, of the weights and of the result within a task; in a launch of its
 # own, which writes it to memory; and to fetch from there.
-IMAGE_COST, WEIGHT_COST, RESULT_COST, LAUNCH_COST, FETCH_COST = 8, 5, 8, 20, 1.5
+IMAGE_COST, WEIGHT_COST, RESULT_COST, LAUNCH_COST, FETCH_COST = 8, 5, 8, 28, 0.75
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A filter or a patch of the result is taken for a polynomial, whose points are it
 numbers, and at infinity. The image's transform is the transposed interpolation from the same places.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -67,7 +68,8 @@ class Patches:
     def pays(self, cost: float, channels: int, filters: int) -> bool:
         """Whether `cost` multiply-adds are few enough, beside those of the direct way."""
         pixels = dims.bound(self.batch * dims.product(counts(self.slides)))
-        return cost < MOST_SHARE * TAPS**2 * pixels * channels * filters
+        taps = math.prod(len(slide.live_taps) for slide in self.slides)
+        return cost < MOST_SHARE * taps * pixels * channels * filters
 
     def evaluate(self, square: Square) -> list[Value]:
         """The points of a `square` of coefficients."""
