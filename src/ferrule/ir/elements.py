@@ -109,6 +109,8 @@ class Total(Element):
 class Supplied(Element):
     """The element that a written schedule, such as a matrix product's, hands to its epilogue."""
 
+    section: int = 0
+
 
 def walk(elements: Iterable[Element], stop: Callable[[Element], bool] = lambda _: False) -> list[Element]:
     """`elements` and their parts, each once and after its own parts. It does not look inside a `stop`."""
@@ -159,6 +161,10 @@ class Scheduled(Primitive):
     takes_epilogue = False
     overwrites_operand = False
     """Whether its schedule lets the result have the memory of the first operand."""
+
+    def takes_sections(self, y: Value, width: Dim) -> bool:
+        """Whether the epilogue can have, all at once, the elements of `y` that lie `width` apart in a row."""
+        return False
 
     def work(self, y: Value) -> Dim:
         """About how many arithmetic operations the result `y` takes."""

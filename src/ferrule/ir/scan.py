@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import reduce
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import CompilerError
 from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.elements import Inline
+from ferrule.ir.elementwise import add
 from ferrule.ir.function import Function
 from ferrule.ir.interpreter import interpret
 from ferrule.ir.joining import concatenate, section
@@ -127,8 +130,7 @@ class _Backward:
                 self.first.append(or_zeros(None, gradient))
                 self.carried.append(_placeholder(gradient, 0))
                 carries.append(self.carried[-1] + gradient)
-        outputs = rebuild([*carries, *stacked], self.kept)
-        last, rows = _close(self.first, self.carried, self.sequences, self.elements, outputs, not self.op.reverse)
+        last, rows = self._run(carries, list(stacked))
         stacks = dict(zip([*self.elements, *stacked], [*self.sequences, *rows], strict=True))
 
         def of_all_steps(gradient: Value) -> Value:
@@ -142,6 +144,53 @@ class _Backward:
             *(gradient and stacks[gradient] for gradient in of_elements),
             *(gradient and of_all_steps(gradient) for gradient in of_shared),
         )
+
+    def _run(self, carries: list[Value], stacked: list[Value]) -> tuple[list[Value], list[Value]]:
+        """The last `carries`, and the stack of each of `stacked`.
+
+        A step would end in the product that gives a carry its gradient. The next step begins with it instead, and so
+        has all its element-wise work in that product's epilogue.
+        """
+        moving = {*self.carried, *self.elements}
+        forms = [_Carry.of(*three, moving) for three in zip(self.first, self.carried, carries, strict=True)]
+        first, carried, new = ([part[n] for form in forms for part in form.parts] for n in range(3))
+        found = {old: form.join(part[1] for part in form.parts) for old, form in zip(self.carried, forms, strict=True)}
+        outputs = rebuild([*new, *stacked], self.kept | found)
+        last, rows = _close(first, carried, self.sequences, self.elements, outputs, not self.op.reverse)
+        remaining = iter(last)
+        return [form.join(islice(remaining, len(form.parts))) for form in forms], rows
+
+
+class _Carry(NamedTuple):
+    """A carry in `parts`, each with its first value, its placeholder and its new value. It is their sum, after the
+    first has been multiplied by `weights` if there are any."""
+
+    parts: list[tuple[Value, Value, Value]]
+    weights: Value | None = None
+
+    @staticmethod
+    def of(first: Value, carried: Value, new: Value, moving: set[Value]) -> _Carry:
+        terms = _terms(new)
+        product = next((x for x in terms if x.op == MatMul() and moving.isdisjoint(ancestry(x.operands[1:]))), None)
+        if product is None:
+            return _Carry([(first, carried, new)])
+        terms.remove(product)
+        x, weights = product.operands
+        rest = (first, _placeholder(first, 0), reduce(add, terms) if terms else or_zeros(None, first))
+        return _Carry([(or_zeros(None, x), _placeholder(x, 0), x), rest], weights)
+
+    def join(self, parts: Iterable[Value]) -> Value:
+        x, *rest = parts
+        return MatMul()(x, self.weights) + rest[0] if self.weights else x
+
+
+def _terms(x: Value) -> list[Value]:
+    """What `x` is the sum of, as far as its older operands go."""
+    terms = []
+    while x.op is add:
+        x, term = x.operands
+        terms.append(term)
+    return [x, *reversed(terms)]
 
 
 def _one_step_earlier(stacked: Value, first: Value, reverse: bool) -> Value:

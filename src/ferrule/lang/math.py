@@ -18,6 +18,7 @@ from ferrule.lang.kernel import Value, Variable
 LN2_HIGH = 0.693359375
 LN2_LOW = math.log(2) - LN2_HIGH
 ROUNDER = 1.5 * 2**23  # Adding this to a small float32 leaves its nearest integer in the low bits.
+BIASED = ROUNDER + 2 * 127  # This also adds the biases of two exponent fields.
 
 EXP = (0.49999988, 0.16666518, 0.041669536, 0.008368942, 0.0013751314)
 EXPM1 = (0.5, 0.16666673, 0.041666593, 0.008332598, 0.0013891414, 0.00020101097, 2.4679553e-05)
@@ -182,13 +183,13 @@ def with_sign_of(x: Value, magnitude: Value) -> Value:
 
 
 def _scaled_exp(shifted: Value, r: Value) -> Value:
-    """2^n * e^r for a small `r`, where `shifted` is n + ROUNDER."""
+    """2^n * e^r for a small `r`, where `shifted` is n + BIASED."""
     result = polynomial(r, (1.0, 1.0, *EXP))
     # 2^n comes as two factors, so that results near overflow and subnormal ones are right too.
-    exponent = shifted.bitcast(DataType.INT32) - r.kernel.constant(ROUNDER, r.dtype).bitcast(DataType.INT32)
+    exponent = shifted.bitcast(DataType.UINT32)
     half = exponent >> 1
     for part in (half, exponent - half):
-        result = result * ((part + 127) << 23).bitcast(DataType.FLOAT32)
+        result = result * (part << 23).bitcast(DataType.FLOAT32)
     return result
 
 
@@ -196,8 +197,8 @@ def _scaled_exp(shifted: Value, r: Value) -> Value:
 def exp(x: Value) -> Value:
     """e^x = 2^n * e^r, with n the integer nearest to x / ln 2."""
     x = clamp(x, -104.0, 89.0)  # Beyond these, the result is 0 or infinite already.
-    shifted = fma(1 / math.log(2), x, ROUNDER)
-    n = shifted - ROUNDER
+    shifted = fma(1 / math.log(2), x, BIASED)
+    n = shifted - BIASED
     return _scaled_exp(shifted, fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)))
 
 
@@ -206,7 +207,7 @@ def decay(x: Value) -> Value:
     x = (x < -88.0).select(-88.0, x)
     shifted = fma(1 / math.log(2), x, ROUNDER + 127)  # Its low bits are the exponent field of 2^n.
     n = shifted - (ROUNDER + 127)
-    power = (shifted.bitcast(DataType.INT32) << 23).bitcast(DataType.FLOAT32)
+    power = (shifted.bitcast(DataType.UINT32) << 23).bitcast(DataType.FLOAT32)
     return polynomial(fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)), (1.0, 1.0, *EXP)) * power
 
 
@@ -214,8 +215,8 @@ def decay(x: Value) -> Value:
 def exp2(x: Value) -> Value:
     """2^x, which is exact for whole numbers."""
     x = clamp(x, -151.0, 129.0)
-    shifted = x + ROUNDER
-    return _scaled_exp(shifted, (x - (shifted - ROUNDER)) * math.log(2))
+    shifted = x + BIASED
+    return _scaled_exp(shifted, (x - (shifted - BIASED)) * math.log(2))
 
 
 def _exponent_and_fraction(x: Value) -> tuple[Value, Value]:
@@ -257,7 +258,7 @@ def _float32_power(x: Value, y: Value) -> Value:
     logarithm = fma(s, polynomial(s * s, [2 / math.log(2) / odd for odd in range(1, 13, 2)]), n)
     exponent = clamp(y.cast(DataType.FLOAT64) * logarithm, -151.0, 129.0)
     whole = k.apply("rint", exponent)
-    result = _scaled_exp(whole.cast(x.dtype) + ROUNDER, ((exponent - whole) * math.log(2)).cast(x.dtype))
+    result = _scaled_exp(whole.cast(x.dtype) + BIASED, ((exponent - whole) * math.log(2)).cast(x.dtype))
     result = (y.equals(0.0) | size.equals(1.0) & (x.equals(1.0) | ~is_nan(y))).select(1.0, result)
     integral, even = (k.apply("rint", part).equals(part) for part in (y, y * 0.5))
     result = (integral & ~even).select(with_sign_of(x, result), result)

@@ -110,7 +110,7 @@ FUNCTIONS: Mapping[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "linear": (lambda x, a, b: a * x + b, (1, 0)),
     "sigmoid": (each.sigmoid, ()),
     "hard_sigmoid": (lambda x, a, b: _saturate(a * x + b, 0, 1), (0.2, 0.5)),
-    "tanh": (lambda x, a, b: a * each.tanh(b * x), (1, 1)),
+    "tanh": (lambda x, a, b: each.tanh(x) if a == b == 1 else a * each.tanh(b * x), (1, 1)),
     "absolute": (each.absolute, ()),
     "soft_plus": (lambda x, a, b: a * soft_plus(b * x), (1, 1)),
     "soft_sign": (lambda x: x / (1 + abs(x)), ()),

@@ -197,8 +197,10 @@ def _lstm(
                 z += section(layer.given["peephole"], 0, sum(peepholes[:number]), 1) * seen
             return layer.activate(number, z)
 
-        new_c = gate(1, c) * c + gate(0, c) * gate(2, c)
-        # With the gates kept, the gradient need not multiply again.
-        return [gate(3, new_c) * layer.activate(4, new_c), new_c], [gates]
+        kept = [gate(number, c) for number in range(3)]
+        new_c = kept[1] * c + kept[0] * kept[2]
+        kept.append(gate(3, new_c))
+        # The gradient of an activation needs its argument or its result. Whichever it does not read costs nothing.
+        return [kept[3] * layer.activate(4, new_c), new_c], [gates, *kept]
 
     return layer.run(cell, "hc", ("bias_ih", "bias_hh"), reverse=reverse)

@@ -43,9 +43,11 @@ def order(definitions: Sequence[Definition], wished: dict[Value, list[Value]]) -
         for value in awaited:
             followers[value].append(number)
 
-    def entry(number: int) -> tuple[bool, int]:
+    def entry(number: int) -> tuple[int, int]:
         definition = definitions[number]
-        return not (definition.value in wished or _is_light(definition)), number
+        if not (definition.sources or followers[definition.value]):
+            return 2, number  # A result that is the same all over can join any kernel of its shape.
+        return 0 if definition.value in wished or _is_light(definition) else 1, number
 
     ready = sorted(entry(number) for number, awaited in enumerate(waiting) if not awaited)
     done: dict[int, Definition] = {}
