@@ -320,6 +320,7 @@ NEVER_LOWERED = {
     *("State", "_Placeholder"),  # Replaced before any rule.
     *("Covering", "ScatterRows", "CachedAttention", "AttendOneByOne", "WriteSlice"),  # Made only for a back end.
     *("Strided", "Argument", "Bitcast"),  # Made only for arrays.
+    "AllReduce",  # Made only for training.
 }
 
 

@@ -11,6 +11,7 @@ from ferrule.core.errors import (
     CallOrderError,
     DataTypeError,
     DeviceError,
+    DistributedError,
     FerruleError,
     FileAccessError,
     FileFormatError,
@@ -112,6 +113,7 @@ from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, DeviceType, devices
 
 if TYPE_CHECKING:
+    from ferrule import distributed as distributed
     from ferrule import kernels
     from ferrule import onnx as onnx
 
@@ -129,6 +131,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceType",
+    "DistributedError",
     "EarlyStopping",
     "ExecutionOption",
     "FerruleError",
@@ -247,7 +250,7 @@ __all__ = [
     "zeros_like",
 ]
 
-_LAZY = ("kernels", "onnx")
+_LAZY = ("distributed", "kernels", "onnx")
 """Modules that are large or need optional packages, and so load when they are first used."""
 _HOMES["kernel"] = "ferrule.kernels"
 

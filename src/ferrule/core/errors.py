@@ -51,6 +51,10 @@ class DeviceError(FerruleError, RuntimeError):
     """A device is missing or has failed."""
 
 
+class DistributedError(FerruleError, RuntimeError):
+    """The ranks of a job differ in what they do, or one has failed or ended."""
+
+
 class FileFormatError(FerruleError, ValueError):
     """A file is damaged, or is not the kind of file that was asked for."""
 

@@ -12,10 +12,12 @@ class Interrupts:
     """Between `hold` and `release`, a first Ctrl-C waits. A second does not, so that nothing can be uninterruptible.
 
     It has that effect inside `watching`, on the main thread, which is the only one that Python interrupts.
+    If it is `lasting`, it holds from the start and `release` does nothing: its owner looks at `pending` instead.
     """
 
-    def __init__(self) -> None:
-        self.held = self._pending = False
+    def __init__(self, *, lasting: bool = False) -> None:
+        self.held = self.lasting = lasting
+        self.pending = False
         self._usual: Callable[[int, FrameType | None], Any] = signal.default_int_handler
 
     @contextmanager
@@ -35,11 +37,11 @@ class Interrupts:
         self.held = True
 
     def release(self) -> None:
-        self.held = False
-        if self._pending:
+        self.held = self.lasting
+        if self.pending and not self.lasting:
             self._handle(signal.SIGINT, None)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self._pending = self.held and not self._pending
-        if not self._pending:
+        self.pending = self.held and not self.pending
+        if not self.pending:
             self._usual(number, frame)

@@ -8,6 +8,7 @@ from ferrule.core.dtypes import DataType, HostArray, working_type
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.parameters import Weight
 from ferrule.graph.routine import Draft
+from ferrule.graph.team import Alone
 from ferrule.ir.autodiff import or_zeros
 from ferrule.ir.elementwise import cast, maximum
 from ferrule.ir.value import Value, originating
@@ -16,7 +17,10 @@ from ferrule.runtime.storage import Storage, zeros
 
 
 class Accumulator:
-    """A sum for each weight, and the `count` of passes. The sums of weights that are not `reached` are zero."""
+    """A sum for each weight, and the `count` of passes. The sums of weights that are not `reached` are zero.
+
+    Each rank keeps the sums of its own samples, so that ranks exchange gradients once for each update.
+    """
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -32,11 +36,17 @@ class Accumulator:
     def note_pass(self, reached: Mapping[str, Weight]) -> None:
         self.reached = {**(self.reached or {}), **reached}
 
-    def mean(self, weight: Weight) -> HostArray | None:
+    def mean(self, weight: Weight, team: Alone) -> HostArray | None:
         if weight.name not in (self.reached or ()):
             return None
-        total = self.sum_of(weight).read()
+        total = team.add_up(self.sum_of(weight).read())
         return np.divide(total, int(self.count.read()), out=total)
+
+    def hand_in(self, team: Alone) -> None:
+        """Move the sums of all ranks to rank 0, whose state then stands for them all."""
+        for storage in map(self.sum_of, (self.reached or {}).values()) if team.place.size > 1 else ():
+            total = team.add_up(storage.read())
+            storage.write(np.zeros((), total.dtype) if team.place.rank else total)
 
     def clear(self) -> None:
         for storage in (self.count, *self._sums.values()):

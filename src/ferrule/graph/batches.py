@@ -36,15 +36,36 @@ class Batch(NamedTuple):
     read: Callable[[Room | None], Mapping[str, Any]]
 
 
+class Place(NamedTuple):
+    """One of `size` ranks that share each batch."""
+
+    rank: int = 0
+    size: int = 1
+
+    def part(self, samples: int, batch_size: int) -> range:
+        """This rank's rows of a batch. A short one goes to fewer ranks, since a batch norm needs two samples."""
+        takers = min(self.size, max(samples // 2, 1) if batch_size >= 2 * self.size else samples)
+        return range(*(min(rank, takers) * samples // takers for rank in (self.rank, self.rank + 1)))
+
+
+ALONE = Place()
+
+
 def batches_of(
-    data: DataSet, inputs: Mapping[str, Tensor], batch_size: int | None, *, default: int | None = None
+    data: DataSet,
+    inputs: Mapping[str, Tensor],
+    batch_size: int | None,
+    *,
+    default: int | None = None,
+    place: Place = ALONE,
 ) -> Arrays | Stream:
-    """`data` for `inputs`. Arrays are cut to the `default` size if there is no `batch_size`."""
+    """`data` for `inputs`. Arrays are cut to the `default` size if there is no `batch_size`, and each batch
+    of them is shared among the ranks."""
     batch_size = None if batch_size is None else integer("batch_size", batch_size, least=1)
     if isinstance(data, Mapping):
         if not (size := batch_size or default):
             raise ArgumentError("batch_size is needed to cut the arrays into batches.")
-        return Arrays(data, inputs, size)
+        return Arrays(data, inputs, size, place)
     unnamed = isinstance(data, tuple | list) and len(inputs) > 1 and any(map(_is_array, data))
     if unnamed or _is_array(data) or isinstance(data, str | bytes) or not (_is_iterable(data) or callable(data)):
         raise DataTypeError(
@@ -85,8 +106,11 @@ class Arrays:
 
     repeatable = True
 
-    def __init__(self, data: Mapping[str, Any], inputs: Mapping[str, Tensor], batch_size: int) -> None:
+    def __init__(
+        self, data: Mapping[str, Any], inputs: Mapping[str, Tensor], batch_size: int, place: Place = ALONE
+    ) -> None:
         check_known(data, inputs)
+        self._place = place
         given = {name: tensor for name, tensor in inputs.items() if name in data and tensor.ndim}
         self.batch_size, self.axis = batch_size, SampleAxis(given.values())
         self._whole = dict(data)
@@ -103,18 +127,26 @@ class Arrays:
         self.samples: int = max(counts.values())
         self.count = math.ceil(self.samples / batch_size)
         for name, tensor in given.items() if self.axis.name is None else ():
-            if min(batch_size, self.samples) != tensor.shape[0] or self.samples % tensor.shape[0] != 0:
+            if (
+                min(batch_size, self.samples) != tensor.shape[0] * place.size
+                or self.samples % (tensor.shape[0] * place.size) != 0
+            ):
+                shared = f" among {place.size} ranks" * (place.size > 1)
                 raise ShapeError(
                     f"input {name!r} has shape {tensor.shape}, but {self.samples} samples with "
-                    f"batch_size={batch_size} give a batch of another length. Declare its first axis as 'batch'."
+                    f"batch_size={batch_size}{shared} give a batch of another length. "
+                    "Declare its first axis as 'batch'."
                 )
 
     def each(self, epoch: int = 0, skip: int = 0, seed: Sequence[int] | None = None) -> Iterator[Batch]:
         """The batches after the first `skip`. The samples come as they lie, or in the order that `seed` draws."""
         order = None if seed is None else np.random.default_rng(seed).permutation(self.samples)
         for start in range(skip * self.batch_size, self.samples, self.batch_size):
-            rows = slice(start, min(start + self.batch_size, self.samples))
-            yield Batch(rows.stop - rows.start, partial(self._read, rows if order is None else order[rows]))
+            samples = min(self.batch_size, self.samples - start)
+            own = self._place.part(samples, self.batch_size)
+            read = own or self._place._replace(rank=0).part(samples, self.batch_size)  # Idle, it needs any to run on.
+            rows = slice(start + read.start, start + read.stop)
+            yield Batch(len(own), partial(self._read, rows if order is None else order[rows]))
 
     def _read(self, rows: slice | HostArray, room: Room | None) -> dict[str, Any]:
         batch = dict(self._whole)

@@ -78,6 +78,10 @@ def _accumulated(accumulator: Accumulator, weights: Iterable[Weight]) -> dict[st
 def save(training: TrainingGraph, path: Path, **more: Any) -> None:
     """`more` are further entries of the description."""
     with training._locked():
+        with training._team.during("save"):
+            training._accumulator.hand_in(training._team)
+        if training._team.place.rank:
+            return
         description, arrays = describe_graph(training.graph)
         description["training"] = {
             "outputs": {name: reference(tensor) for name, tensor in training._outputs.items()},
@@ -173,6 +177,9 @@ def _take(training: TrainingGraph, slots: list[str], arrays: Arrays, storages: d
     values = _staged(training, slots, arrays, storages | waiting)
     if waiting and values[accumulator.count] < 1:
         raise FileFormatError(f"{PASSES} must be at least 1, but is {values[accumulator.count]}.")
+    training._team.agree({"the file's step count": int(values[training._updater.steps])})
+    if training._team.place.rank:  # The file has the sums of all ranks.
+        values = {x: array for x, array in values.items() if x not in map(accumulator.sum_of, reached.values())}
     accumulator.clear()
     for storage, array in values.items():
         storage.write(array)

@@ -14,6 +14,7 @@ from ferrule.graph.routine import Draft, Observed, SecondHalf
 from ferrule.graph.scaling import all_finite, guard_statistics
 from ferrule.graph.tensor import Tensor
 from ferrule.ir.autodiff import backpropagate, or_zeros
+from ferrule.ir.collectives import CheckRanks
 from ferrule.ir.elementwise import cast
 from ferrule.ir.value import Value, originating
 from ferrule.ir.views import full
@@ -28,7 +29,7 @@ Metrics = tuple[tuple[str, Tensor], ...]
 def step(training: Stepper, *metrics: tuple[str, Tensor]) -> Draft:
     draft = _forward(training, training._outputs | dict(metrics))
     of_weights, of_tensors = _backward(training, draft)
-    training._updater.lower(draft.lowering, _reached(of_weights))
+    _update(training, draft, training._team.pool_backward(draft, _reached(of_weights)))
     draft.outputs.update(of_tensors.items())
     return draft
 
@@ -54,7 +55,7 @@ def halves(training: Stepper, seeds: Seeds) -> Draft:
 def update(training: Stepper, reached: Sequence[Weight]) -> Draft:
     draft, trained = Draft(training._lowering(training=True), {}), _trained(training)
     means = training._accumulator.lower_means(draft.lowering, reached)
-    training._updater.lower(draft.lowering, {weight: mean for weight, mean in means.items() if weight in trained})
+    _update(training, draft, training._team.pool_accumulated({x: mean for x, mean in means.items() if x in trained}))
     training._accumulator.share_layouts(draft, reached)
     return draft
 
@@ -64,20 +65,27 @@ def gradients(training: Stepper) -> Draft:
     scaling = training._updater.scaling
     limit = draft.lowering.state(scaling.limit) if scaling else None
     of_weights, of_tensors = _backward(training, draft, most_scale=limit)
-    draft.outputs = {w.name: or_zeros(x, draft.lowering.state(w.storage)) for w, x in of_weights.items()}
-    draft.outputs.update(of_tensors.items())
+    pooled = training._team.pool_backward(draft, _reached(of_weights))
+    of_weights |= {weight: cast(pooled[weight], x.dtype) for weight, x in _reached(of_weights).items()}
+    found = {w.name: or_zeros(x, draft.lowering.state(w.storage)) for w, x in of_weights.items()} | of_tensors
+    draft.outputs = {key: x for key, x in draft.outputs.items() if key is CheckRanks}
+    draft.outputs.update(found.items())
     if scaling:
-        draft.outputs[all_finite] = all_finite(cast(x, DataType.FLOAT32) for x in draft.outputs.values())
+        draft.outputs[all_finite] = training._team.everywhere(
+            all_finite(cast(x, DataType.FLOAT32) for x in found.values())
+        )
     return draft
 
 
 def evaluation(training: Stepper, *metrics: tuple[str, Tensor]) -> Draft:
     scalars = {name: training._outputs[name] for name in training._scalars()} | dict(metrics)
-    return training._forward(training._lowering(training=False), scalars, changing=False)
+    draft = training._forward(training._lowering(training=False), scalars, changing=False)
+    training._team.pool_forward(draft)
+    return draft
 
 
 def forward_trial(training: Stepper) -> Draft:
-    return _forward(training, training._outputs).trial()
+    return _own_forward(training, training._outputs).trial()
 
 
 def trial(training: Stepper, seeds: Seeds, updates: bool) -> Draft:
@@ -85,7 +93,7 @@ def trial(training: Stepper, seeds: Seeds, updates: bool) -> Draft:
 
     The loss is never scaled up, so that what overflows here is no fault of the scale's.
     """
-    draft = _forward(training, training._outputs)
+    draft = _own_forward(training, training._outputs)
     inputs = lower_seeds(draft, seeds)
     draft.lowering.inputs |= seed_inputs(seeds, inputs)
     of_weights, of_tensors = _backward(training, draft, zip(seeds, inputs, strict=True), most_scale=1)
@@ -107,6 +115,13 @@ def observed_tensors(training: Stepper) -> list[Tensor]:
 
 
 def _forward(training: Stepper, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
+    draft = _own_forward(training, outputs, changing=changing)
+    training._team.pool_forward(draft)
+    return draft
+
+
+def _own_forward(training: Stepper, outputs: Mapping[str, Tensor], *, changing: bool = True) -> Draft:
+    """A forward pass that knows nothing of other ranks."""
     lowering = training._lowering(training=True)
     lowering.mark(watched=observed_tensors(training), stopped=training._stopped)
     return training._forward(lowering, outputs, changing=changing)
@@ -139,6 +154,11 @@ def _backward(
     return dict(zip(weights, found, strict=False)), {
         Observed(x, is_gradient=True): cast(gradient, x.dtype) for x, gradient in zip(tensors, of_tensors, strict=True)
     }
+
+
+def _update(training: Stepper, draft: Draft, gradients: Mapping[Weight, Value]) -> None:
+    training._updater.lower(draft.lowering, gradients)
+    training._team.pool_update(draft.lowering, gradients)
 
 
 def _seeds(loss: Tensor | None, draft: Draft, given: list[tuple[str, Value]]) -> dict[Value, Value]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ferrule.core.errors import ArgumentError, FerruleError, ShapeError
 from ferrule.core.interrupts import Interrupts
@@ -15,7 +18,7 @@ from ferrule.graph.batches import BATCH_SIZE, Arrays, DataSet, Stream, batches_o
 from ferrule.graph.callbacks import Callback, Progress
 from ferrule.graph.drafts import Metrics
 from ferrule.graph.history import VALIDATION, History
-from ferrule.graph.prefetching import Prefetcher
+from ferrule.graph.prefetching import Prefetcher, Ready
 from ferrule.graph.resuming import Checkpoint, Means, Position, loader_states, set_loader_states
 from ferrule.graph.tensor import Tensor
 
@@ -34,18 +37,42 @@ def checked_metrics(training: TrainingGraph, metrics: Mapping[str, Tensor] | Non
     return tuple((name, tensor) for name, tensor in given.items() if name not in training._outputs)
 
 
+class Supply:
+    """The `batches` of `data` as this rank runs them."""
+
+    def __init__(
+        self, training: TrainingGraph, data: DataSet, batch_size: int | None, default: int | None = None
+    ) -> None:
+        self._team = team = training._team
+        self.batches = batches_of(data, training._open_inputs(), batch_size, default=default, place=team.place)
+        self._prefetcher = Prefetcher(training._site.backend, training.graph.inputs)
+        arrays = self.batches if isinstance(self.batches, Arrays) else None
+        team.agree({"the number of samples": arrays.samples, "batch_size": arrays.batch_size} if arrays else {})
+
+    @contextmanager
+    def epoch(self, number: int, skip: int = 0, seed: Sequence[int] | None = None) -> Iterator[Iterator[Ready]]:
+        with (
+            closing(self._prefetcher.each(self.batches.each(number, skip, seed))) as own,
+            closing(self._team.in_step(own, self.first)) as batches,
+        ):
+            yield batches
+
+    def first(self) -> Mapping[str, Any]:
+        return next(self.batches.each()).read(None)
+
+
 class Evaluation:
     """Averages the scalar results over `data`, in inference mode."""
 
     def __init__(self, training: TrainingGraph, data: DataSet, batch_size: int | None, metrics: Metrics) -> None:
-        self.batches = batches_of(data, training._open_inputs(), batch_size, default=BATCH_SIZE)
+        self._supply = Supply(training, data, batch_size, BATCH_SIZE)
+        self.batches = self._supply.batches
         self._run = partial(training._evaluate, metrics=metrics)
         self._names = [*training._scalars(), *dict(metrics)]
-        self._prefetcher = Prefetcher(training._site.backend, training.graph.inputs)
 
     def __call__(self, epoch: int = 0) -> dict[str, float]:
         means = Means(self._names)
-        with closing(self._prefetcher.each(self.batches.each(epoch))) as batches:
+        with self._supply.epoch(epoch) as batches:
             for arrays, samples in batches:
                 means.add(self._run(arrays), samples)
         return dict(means)
@@ -53,7 +80,7 @@ class Evaluation:
     def rehearse(self) -> None:
         """Show the faults of the data now, not after an epoch."""
         if self.batches.repeatable:
-            self._run(next(self.batches.each()).read(None))
+            self._run(self._supply.first())
 
 
 class Fit:
@@ -75,9 +102,11 @@ class Fit:
         shown: bool,
     ) -> None:
         self._training, self._data, self._epochs, self._shuffle = training, data, epochs, shuffle
-        self._every, self._callbacks, self._shown = checkpoint_every, callbacks, shown
-        self._batches = _repeatable(batches_of(data, training._open_inputs(), batch_size), epochs)
-        self._prefetcher = Prefetcher(training._site.backend, training.graph.inputs)
+        self._team = team = training._team
+        self._every, self._callbacks, self._shown = checkpoint_every, callbacks, shown and team.place.rank == 0
+        team.agree({"epochs": epochs, "shuffle": shuffle, "checkpoint=": checkpoint is not None})
+        self._supply = Supply(training, data, batch_size)
+        self._batches = _repeatable(self._supply.batches, epochs)
         self._names = series = [*training._scalars(), *dict(metrics)]
         self._step: Callable[[Mapping[str, Any]], Mapping[str, Any]] = training.execute
         if metrics:
@@ -99,9 +128,13 @@ class Fit:
             "batch_size": batch_size,
             "shuffle": shuffle,
             "metrics": self._names,
+            **({"ranks": team.place.size} if isinstance(self._batches, Stream) and team.place.size > 1 else {}),
         }
         self._checkpoint = None if checkpoint is None else Checkpoint(training, checkpoint, recipe)
-        self._progress, self._interrupts = Progress(training, tuple(series), History([])), Interrupts()
+        self._progress, self._interrupts = (
+            Progress(training, tuple(series), History([])),
+            Interrupts(lasting=team.place.size > 1),
+        )
         self._position, self._unsaved = self._start_of_epoch([]), False
 
     def run(self) -> History:
@@ -111,20 +144,36 @@ class Fit:
             callback.before_fit(progress)
         with self._interrupts.watching():
             try:
+                self._consult()
                 while len(self._position.records) < self._epochs and not progress.stopped:
                     self._epoch()
             except KeyboardInterrupt:
                 if self._checkpoint and self._unsaved and not self._interrupts.held:
                     self._save()
                     self._tell(f"interrupted. {os.fspath(self._checkpoint.path)} has the run {self._place()}.")
+                if not self._interrupts.held:
+                    self._team.agree()  # The first rank to end would end the others, before the file is written.
                 raise
+        self._team.agree()  # When any rank returns, the checkpoint is there.
         if len(self._position.records) < self._epochs:
             self._tell(f"stopped {self._place()}.")
         return progress.history
 
+    def _consult(self) -> None:
+        """Let a stop or a Ctrl-C on one rank hold for all."""
+        if self._interrupts.lasting:
+            stops, interrupts = self._team.add_up(np.array([self._progress.stopped, self._interrupts.pending], float))
+            self._progress.stopped = bool(stops)
+            if interrupts:
+                self._interrupts.held = False
+                raise KeyboardInterrupt
+
     def _resume(self) -> None:
+        self._team.agree(
+            {"whether the checkpoint exists": bool(self._checkpoint and os.path.exists(self._checkpoint.path))}
+        )
         if self._checkpoint and (position := self._checkpoint.resume()):
-            set_loader_states(self._data, position.loader_states)
+            set_loader_states(self._data, position.loader_states[self._team.place.rank :: self._team.place.size])
             if not position.batches:  # What an epoch measures may have changed.
                 position.means = Means(self._names)
             self._position, self._progress.history = position, History(position.records)
@@ -155,12 +204,13 @@ class Fit:
         self._position, self._unsaved = self._start_of_epoch(records), True
         self._save()
         self._interrupts.release()
+        self._consult()
 
     def _steps(self, bar: Bar) -> None:
         position, progress, interrupts = self._position, self._progress, self._interrupts
         # The run's own seed, which `restore` replaces, rather than the graph's.
         seed = [int(self._training._randomness[0].read()), position.first_step] if self._shuffle else None
-        with closing(self._prefetcher.each(self._batches.each(progress.epoch, position.batches, seed))) as batches:
+        with self._supply.epoch(progress.epoch, position.batches, seed) as batches:
             for arrays, samples in batches:
                 interrupts.hold()
                 try:
@@ -174,13 +224,15 @@ class Fit:
                 bar.advance(position.means)
                 for callback in self._callbacks:
                     callback.after_step(progress)
+                self._consult()
                 if progress.stopped:
                     return
                 if self._every and position.batches % self._every == 0:
                     self._save()
 
     def _start_of_epoch(self, records: list[dict[str, float]]) -> Position:
-        return Position(records, Means(self._names), self._training.step_count, loader_states(self._data))
+        states = chain.from_iterable(zip(*self._team.gather(loader_states(self._data)), strict=False))
+        return Position(records, Means(self._names), self._training.step_count, list(states))
 
     def _save(self) -> None:
         if self._checkpoint and self._unsaved:

@@ -84,6 +84,8 @@ class Lowering:
         self.weights: dict[Value, Weight] = {}
         self.updates: dict[Value, Value] = {}
         self.companions: dict[Value, Value] = {}
+        self.rank: Storage | None = None
+        """That of this process, if each is to draw its own random numbers."""
         self._axes: set[str] = set()
         self._recognizing = Settings.read().enables(Optimization.RECOGNIZE)
         self._watched = {x for node in graph._nodes if node.operation == "gradient" for x in node.sources[1:]}
@@ -145,6 +147,7 @@ class Lowering:
     def random_key(self, seed: int | None) -> Value:
         graph_seed, number, runs = map(self.state, self._randomness)
         self.updates[runs] = runs + 1
+        number = number + (self.state(self.rank) << 32) if self.rank else number
         key = graph_seed if seed is None else literal(seed, DataType.UINT64)
         return random.derive(random.derive(key, number), runs)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
@@ -29,7 +28,7 @@ from ferrule.graph.routine import Draft, Inputs, Observed, Outcome, Routine, by_
 from ferrule.graph.submitting import CompletionHandler, Results, Submitted, complete
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
-from ferrule.runtime.device import Device, as_device, backend_of
+from ferrule.runtime.device import Device, Share, as_device, backend_of
 from ferrule.runtime.feeding import Feeder
 from ferrule.runtime.guards import Guard, Queue, Turn, combine
 from ferrule.runtime.plan import Site
@@ -65,7 +64,7 @@ class Runner:
         if not isinstance(graph, Graph):
             raise DataTypeError(f"expected a Graph, but got a {type(graph).__name__}.")
         self._graph, self._device, self._revision = graph, as_device(device), graph._revision
-        threads = sys.maxsize if threads is None else integer("threads", threads, least=1)
+        threads = Share.threads if threads is None else integer("threads", threads, least=1)
         self._precision = Precision.FLOAT32 if precision is None else Precision(precision)
         self._options = chosen(options)
         backend = backend_of(self._device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from ferrule.core.errors import (
@@ -19,6 +20,7 @@ from ferrule.graph import drafts
 from ferrule.graph.accumulating import Accumulator
 from ferrule.graph.graph import Graph
 from ferrule.graph.halves import Forward, Seeds, seed_inputs
+from ferrule.graph.lowering import Lowering
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import Optimizer
 from ferrule.graph.options import ExecutionOption, Options
@@ -26,10 +28,13 @@ from ferrule.graph.parameters import Parameter, Selection, Weight, as_globs
 from ferrule.graph.requests import Request
 from ferrule.graph.routine import Inputs, Observed, Outcome, Routine, by_name, named
 from ferrule.graph.runner import Runner
+from ferrule.graph.team import team_of
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.updating import Updater
 from ferrule.runtime.array import Array
+from ferrule.runtime.communicator import Communicator, Topics
 from ferrule.runtime.device import Device
+from ferrule.runtime.guards import Guard, combine
 from ferrule.target.backend import Data
 
 
@@ -48,9 +53,23 @@ class Stepper(Runner):
         parameters: Selection | None = None,
         precision: Precision | str | None = None,
         options: Options = (),
+        communicator: Communicator | None = None,
     ) -> None:
-        super().__init__(graph, device, threads, precision, options)
-        self._loss = loss
+        self._team = team_of(communicator)
+        with self._team.during("TrainingGraph()"):
+            super().__init__(graph, device, threads, precision, options)
+            self._set_up(loss, optimizer, outputs, parameters)
+            self._start()
+            self._join_team()
+
+    def _set_up(
+        self,
+        loss: Tensor | None,
+        optimizer: Optimizer | None,
+        outputs: Mapping[str, Tensor] | None,
+        parameters: Selection | None,
+    ) -> None:
+        graph, self._loss = self._graph, loss
         if loss is None:
             self._outputs = self._named(graph.outputs if outputs is None else outputs)
             if not self._differentiable():
@@ -67,14 +86,35 @@ class Stepper(Runner):
         self._accumulator = Accumulator(graph._guard)
         self._waiting: Forward | None = None
         self._last_seeds: Seeds | None = None
-        self._start()
+
+    def _join_team(self) -> None:
+        with self._locked():
+            self._team.agree(
+                {"the kind of device": self._device.actual_device_type.value, "the precision": self._precision.value}
+            )
+            self._team.join(self._site)
+            self._team.follow(self._weights(), self._randomness)
 
     @property
     def optimizer(self) -> Optimizer | None:
         """The optimizer that was given."""
         return self._updater.optimizer
 
+    @property
+    def communicator(self) -> Communicator | None:
+        """The ranks that it trains with, if any were given."""
+        return self._team.communicator
+
     # Runs
+
+    def _together(self, call: str, *, updates: bool = False) -> AbstractContextManager[object]:
+        """`_locked`, for a call that every rank makes. If it `updates`, they must do so by the same rule."""
+        return self._jointly(call, self._updater.rule() if updates else {}) if self.communicator else self._locked()
+
+    @contextmanager
+    def _jointly(self, call: str, topics: Topics) -> Iterator[None]:
+        with self._locked(), self._team.during(call, topics):
+            yield
 
     def _execute(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
@@ -83,18 +123,18 @@ class Stepper(Runner):
             return self._step(inputs, request) if self.optimizer else self._accumulate(inputs, request)
 
     def _step(self, inputs: Inputs, request: Request, metrics: drafts.Metrics = ()) -> dict[str, Array]:
-        with self._locked():
+        with self._together("execute", updates=True):
             routine, scheduled = self._routine(drafts.step, *metrics), self._updater.scheduled
             if scheduled:
                 self._updater.write_rate()
-            if not metrics:
+            if not (metrics or self.communicator):
                 self._allow_plain(partial(self._updater.scheduled_step, routine) if scheduled else routine)
             self._check_numerics(inputs, request, drafts.trial, (), True)
             return named(self._perform(routine, inputs, request))
 
     def _accumulate(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         check_options("accumulate", request)
-        with self._locked():
+        with self._together("accumulate"):
             self._check_numerics(inputs, request, drafts.trial, (), False)
             routine = self._routine(drafts.accumulation)
             outcome = self._perform(routine, inputs, request)
@@ -102,10 +142,11 @@ class Stepper(Runner):
             return named(outcome)
 
     def _execute_forward(self, inputs: Inputs, request: Request) -> dict[str, Array]:
-        with self._locked():
-            if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
+        if ExecutionOption.FORWARD_FOR_INFERENCE in request.options:
+            with self._locked():
                 results, self._waiting = self._infer(inputs, request), None
                 return results
+        with self._together("execute_forward"):
             self._check_numerics(inputs, request, drafts.forward_trial)
             seeds = self._likely_seeds()
             routine = self._routine(drafts.halves, seeds)
@@ -115,7 +156,7 @@ class Stepper(Runner):
 
     def _execute_gradient(self, user_gradients: Inputs, request: Request) -> dict[str, Array]:
         check_options("execute_gradient", request)
-        with self._locked():
+        with self._together("execute_gradient"):
             forward = self._waiting
             if forward is None:
                 raise CallOrderError("each execute_gradient needs an execute_forward in training mode before it.")
@@ -128,6 +169,7 @@ class Stepper(Runner):
                 if forward.routine not in self._made.values():
                     raise CallOrderError("what trains has changed since execute_forward. Run that again.")
                 forward = Forward.just_run(routine, seeds, forward.repeat(routine, {}))
+            self._team.agree()
             outcome = forward.finish(arrays, request.timings)
             self._waiting, self._last_seeds = None, seeds
             self._accumulator.note_pass(forward.routine.reached)
@@ -136,7 +178,7 @@ class Stepper(Runner):
 
     def _update(self, inputs: Inputs, request: Request) -> dict[str, Array]:
         check_options("update", request)
-        with self._locked():
+        with self._together("update", updates=True):
             self._updater.needed()
             reached = self._accumulator.reached
             if reached is None:
@@ -151,7 +193,7 @@ class Stepper(Runner):
             return {}
 
     def _evaluate(self, inputs: Inputs, metrics: drafts.Metrics = ()) -> Outcome:
-        with self._locked():
+        with self._together("evaluate"):
             routine = self._routine(drafts.evaluation, *metrics)
             return self._perform(routine, inputs, self._request(), is_run=False)
 
@@ -213,6 +255,18 @@ class Stepper(Runner):
             yield (halves := self._routine(drafts.halves, self._likely_seeds()))
             if self.optimizer:
                 yield self._routine(drafts.update, tuple(halves.reached.values()))
+
+    def _lowering(self, *, training: bool) -> Lowering:
+        lowering = super()._lowering(training=training)
+        lowering.rank = self._team.rank
+        return lowering
+
+    def _guards(self) -> set[Guard]:
+        """With the communicator's, so that work which is submitted keeps its place among the calls of all ranks."""
+        return super()._guards() | ({self.communicator._guard} if self.communicator else set())
+
+    def _locked(self) -> AbstractContextManager[object]:
+        return combine(self._guards()).held if self.communicator else super()._locked()
 
     def _main_result(self) -> str:
         return super()._main_result() if self._loss is None else "loss"

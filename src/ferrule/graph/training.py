@@ -28,8 +28,10 @@ from ferrule.graph.requests import Buffers, Request
 from ferrule.graph.routine import Inputs, Observed, by_name, named
 from ferrule.graph.stepping import check_options
 from ferrule.graph.submitting import CompletionHandler
+from ferrule.graph.team import team_of
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.array import Array
+from ferrule.runtime.communicator import Communicator
 from ferrule.runtime.device import Device
 
 if TYPE_CHECKING:
@@ -44,6 +46,9 @@ class TrainingGraph(OptimizerControls):
 
     Without a `loss`, the results are `outputs` or else the graph's, and `execute_gradient` is given their gradients.
     Without an `optimizer`, gradients only accumulate until `compile_optimizer` gives it one.
+
+    With the `communicator` from `fr.distributed.init()`, each rank feeds its own part of every batch. Ranks start from
+    rank 0's weights, and scalar results, gradients and updates are those of the whole batch.
     """
 
     @property
@@ -59,7 +64,7 @@ class TrainingGraph(OptimizerControls):
 
         With the option `"compute_all_gradients"`, those of the inputs are there too.
         """
-        with self._locked():
+        with self._together("gradients"):
             run = partial(self._perform, self._routine(drafts.gradients), inputs, self._request(), is_run=False)
             outcome = self._updater.scaling.until_finite(run) if self._updater.scaling else run()
             return self._of_inputs(outcome) | named(outcome)
@@ -126,8 +131,8 @@ class TrainingGraph(OptimizerControls):
 
     def gradient_data(self, parameter: Parameter | str) -> HostArray | None:
         """A copy of the mean gradient that the next `update` would use, before clipping; None if it has none."""
-        with self._locked():
-            return self._accumulator.mean(self._weight_of(parameter))
+        with self._together("gradient_data"):
+            return self._accumulator.mean(self._weight_of(parameter), self._team)
 
     def gradient_tensor(self, tensor: Tensor | str) -> Array | None:
         """The gradient of an input or output, or of the one of that name, in the latest gradient pass.
@@ -163,8 +168,9 @@ class TrainingGraph(OptimizerControls):
 
     def train_inputs(self, inputs: Mapping[str, Any]) -> None:
         """Train some inputs along with the parameters, from these values. See `trained_inputs`."""
-        with self._changing():
+        with self._together("train_inputs"), self._changing():
             self._feeds = self._feeds.fixing(inputs, trainable=True)
+            self._team.follow(self._feeds.trained)
 
     # Data sets and files
 
@@ -175,7 +181,8 @@ class TrainingGraph(OptimizerControls):
 
         `data` is as for `fit`. Arrays are cut into batches of 256 unless `batch_size` says otherwise.
         """
-        return fitting.Evaluation(self, data, batch_size, fitting.checked_metrics(self, metrics))()
+        with self._team.during("evaluate"):
+            return fitting.Evaluation(self, data, batch_size, fitting.checked_metrics(self, metrics))()
 
     def fit(
         self,
@@ -209,22 +216,26 @@ class TrainingGraph(OptimizerControls):
         self._updater.needed()
         check_options("fit", self._request())
         every = None if checkpoint_every is None else integer("checkpoint_every", checkpoint_every, least=1)
-        return fitting.Fit(
-            self,
-            data,
-            validation,
-            epochs=integer("epochs", epochs, least=0),
-            batch_size=batch_size,
-            shuffle=flag("shuffle", shuffle),
-            metrics=fitting.checked_metrics(self, metrics),
-            checkpoint=checkpoint,
-            checkpoint_every=every,
-            callbacks=as_callbacks(callbacks),
-            shown=flag("progress", progress),
-        ).run()
+        with self._team.during("fit"):
+            return fitting.Fit(
+                self,
+                data,
+                validation,
+                epochs=integer("epochs", epochs, least=0),
+                batch_size=batch_size,
+                shuffle=flag("shuffle", shuffle),
+                metrics=fitting.checked_metrics(self, metrics),
+                checkpoint=checkpoint,
+                checkpoint_every=every,
+                callbacks=as_callbacks(callbacks),
+                shown=flag("progress", progress),
+            ).run()
 
     def save(self, path: Path) -> None:
-        """Write the graph, its weights and the whole state of training, from which a run continues bit for bit."""
+        """Write the graph, its weights and the whole state of training, from which a run continues bit for bit.
+
+        With a communicator, rank 0 alone writes. If gradients wait for an update, every rank must call this.
+        """
         checkpoints.save(self, path)
 
     @staticmethod
@@ -237,16 +248,20 @@ class TrainingGraph(OptimizerControls):
         kernels: Sequence[Any] = (),
         precision: Precision | str | None = None,
         options: Options = (),
+        communicator: Communicator | None = None,
     ) -> TrainingGraph:
         """Continue a saved run, on any device. Pass `optimizer` again if it, or its schedule, is your own code, and
         the classes of your own `kernels`.
 
         `precision` defaults to that of the saved run.
         """
-        return checkpoints.load(
-            TrainingGraph, path, optimizer, kernels, precision, device=device, threads=threads, options=options
-        )
+        settings = {"device": device, "threads": threads, "options": options, "communicator": communicator}
+        with (team := team_of(communicator)).during("load"):
+            team.agree()  # Rank 0 may still be writing the file.
+            return checkpoints.load(TrainingGraph, path, optimizer, kernels, precision, **settings)
 
     def restore(self, path: Path) -> None:
         """Take the weights and the state of training from a run of the same network: all of them, or none."""
-        checkpoints.restore(self, path)
+        with self._together("restore"):
+            self._team.agree()
+            checkpoints.restore(self, path)

@@ -87,6 +87,19 @@ class Updater:
         step = int(self.steps.read())
         return number(f"the learning rate at step {step}", self.learning_rate(step), least=0)
 
+    def rule(self) -> dict[str, object]:
+        """What decides an update, as far as it is plain data."""
+        settings = self.optimizer.descriptor.items() if self.optimizer else ()
+        return {
+            "the optimizer": type(self.optimizer).__name__,
+            **{
+                f"the optimizer's {name}": x
+                for name, x in settings
+                if isinstance(x, int | float) and name != "learning_rate"
+            },
+            "the learning rate": "a schedule" if self.scheduled else self.learning_rate,
+        }
+
     def write_rate(self) -> None:
         self._rate.overwrite(np.array(self.current_rate()))
 

@@ -9,6 +9,7 @@ from ferrule.ir.groups import Group
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.value import Value
 from ferrule.passes.arena import Lifetime, plan_arena
+from ferrule.passes.collectives import seats_of
 from ferrule.passes.placement import Placement
 from ferrule.target.program import ALIGNMENT, Buffer, Slot, Space, aligned
 
@@ -36,6 +37,7 @@ def assign_memory(
     buffers: dict[Value, Buffer] = {}
     lifetimes: dict[Value | Group, Lifetime] = {}
     kept = {source for group in step for source in group.sources}
+    seats = seats_of(step)
     constants = bytearray()
     prepared_bytes = 0
     open_bytes: list[Dim] = []
@@ -46,7 +48,10 @@ def assign_memory(
         for value in (*group.sources, *(store.tensor for store in group.stores)):
             layout, home = placement.layouts[value], placement.homes.get(value)
             nbytes = layout.nbytes(value.type)
-            if value in lifetimes:
+            if seat := seats.get(value):
+                first = lifetimes[seat.group].first if seat.group in lifetimes else position
+                lifetimes[seat.group] = Lifetime(seat.nbytes, first, position)
+            elif value in lifetimes:
                 lifetimes[value] = lifetimes[value]._replace(last=position)
             elif value in buffers:
                 continue
@@ -78,4 +83,5 @@ def assign_memory(
             workspaces[owner] = buffer
         else:
             buffers[owner] = buffer
+    buffers |= {x: workspaces[seat.group].part(seat.offset, x.type.nbytes) for x, seat in seats.items()}
     return Memory(buffers, workspaces, arena_bytes, prepared_bytes, bytes(constants), tuple(open_bytes))

@@ -11,6 +11,7 @@ from ferrule.ir.groups import Group
 from ferrule.ir.layout import Layout
 from ferrule.ir.scan import Scan
 from ferrule.passes.clearing import clear_results
+from ferrule.passes.collectives import isolate_sums, order_sums
 from ferrule.passes.commit import commit
 from ferrule.passes.definitions import define
 from ferrule.passes.fuse import fuse
@@ -63,6 +64,7 @@ def run_passes(
         ("simplify", simplify),  # Decompositions bring new chances.
         ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.
         ("save", save_arguments),
+        ("sums", isolate_sums),  # It counts readers, so no later pass may merge values.
         ("results", mark_results),  # Last, because a rewrite could merge two results.
     ]
     for name, rewrite in rewrites:
@@ -76,7 +78,7 @@ def run_passes(
     definitions = define(
         function, own, placement, prepare=Optimization.PREPARE not in disabled, turns_tiles=compiler.grid.turns_tiles
     )
-    wished = wishes(definitions, placement)
+    wished = order_sums(definitions, wishes(definitions, placement))
     ordered = sorted(order(definitions, wished), key=lambda definition: definition.value in placement.late)
     prepare, groups = fuse(ordered, wished, own, placement, enabled=fusing)
     groups = clear_results(groups)

@@ -23,12 +23,16 @@ def compute_status(function: Function) -> Function:
     return function if number is nothing else replace(function, status=(number, witness))
 
 
-def _outcome(check: Value) -> tuple[Value, Value]:
+def offenders(check: Value) -> Value:
+    """Which elements fail `check`."""
     assert isinstance(check.op, CheckRange)
-    x = each.cast(check.operands[0], DataType.INT64)
+    x = each.cast(check, DataType.INT64)
     outside = (x < check.op.low) | (x >= check.op.high)
-    if check.op.exempt is not None:
-        outside &= each.not_equal(x, check.op.exempt)
+    return outside if check.op.exempt is None else outside & each.not_equal(x, check.op.exempt)
+
+
+def _outcome(check: Value) -> tuple[Value, Value]:
+    x, outside = each.cast(check, DataType.INT64), offenders(check)
     candidates = each.cast(outside, DataType.INT64), each.where(outside, x, limits(DataType.INT64)[0])
     failed, value = (reshape(reduce(each.maximum, terms, range(x.ndim)), ()) for terms in candidates)
     return failed > 0, value  # Where a named axis is empty, a maximum is the lowest integer rather than 0.

@@ -8,6 +8,7 @@ from ferrule.codegen.signatures import signature
 from ferrule.core.dims import OPEN
 from ferrule.core.progress import noticing_delay
 from ferrule.core.settings import Debug, Optimization, Settings
+from ferrule.ir.collectives import AllReduce
 from ferrule.ir.function import Function
 from ferrule.ir.groups import Group
 from ferrule.ir.value import TensorType, Value
@@ -19,6 +20,7 @@ from ferrule.passes.specialize import Bucket
 from ferrule.runtime import debug
 from ferrule.runtime.cache import DiskCache, key_of, source_digest
 from ferrule.target.backend import Compiler
+from ferrule.target.collective import ALL_REDUCE
 from ferrule.target.encoding import decode, encode
 from ferrule.target.program import Buffer, Launch, Program, Repeat
 
@@ -124,15 +126,20 @@ class _Generator:
 
     def _work(self, groups: Iterable[Group], schedule: Schedule) -> Iterator[Launch | Repeat]:
         for group in groups:
+            if group.scheduled and isinstance(op := group.scheduled.op, AllReduce):
+                block, label = schedule.memory.workspaces[group], group.scheduled.origin
+                settings = {"dtype": group.operands[0].dtype, "subject": op.subject}
+                yield Launch(ALL_REDUCE, label, (block,), 1, (), 1, op.work(group.scheduled), 0, settings, layer=label)
+                continue
             if group not in schedule.bodies:
                 yield self._launch(group, schedule.memory)
                 continue
             loop, body = Loop(group), schedule.bodies[group]
             memory, tracks = loop.fit(body.memory, schedule.memory)
             yield from (self._launch(inner, memory) for inner in body.prepare)
-            op, y = loop.scan
+            scan, y = loop.scan
             yield Repeat(
-                tuple(self._launch(inner, memory) for inner in body.step), tracks, op.length(y.operands), op.reverse
+                tuple(self._launch(inner, memory) for inner in body.step), tracks, scan.length(y.operands), scan.reverse
             )
 
     def _launch(self, group: Group, memory: Memory) -> Launch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from contextlib import suppress
 from enum import auto
 from functools import cache
@@ -26,6 +27,14 @@ class DeviceType(Choice):
     """Apple's neural engine, which is always absent."""
 
 
+class Share:
+    """What this process takes of its machine unless it is told otherwise. The ranks of a job each take a part."""
+
+    gpu = 0
+    """Its number among the ranks on the machine. With fewer GPUs than that, the count starts again."""
+    threads = sys.maxsize
+
+
 class Device:
     """One processor: `"cpu"`, `"gpu"`, `"gpu:1"`, or `"any"`, which is a GPU if one works and else the CPU.
 
@@ -39,7 +48,7 @@ class Device:
         if parts is None:
             raise ArgumentError(f"device must be 'cpu', 'gpu', 'gpu:N', 'any' or a Device, but is {type!r}.")
         self._type = DeviceType(parts[1] or "gpu")
-        self._gpu = None if self._type is DeviceType.CPU else int(parts[2] or 0)
+        self._gpu = None if self._type is DeviceType.CPU else int(parts[2] or _own_gpu())
         try:
             if self._gpu is not None:
                 _gpu_backend(self._gpu)
@@ -55,7 +64,7 @@ class Device:
 
     @staticmethod
     def gpu() -> Device | None:
-        """The first GPU, or None if none works."""
+        """The first GPU or this rank's own, or None if none works."""
         return None if Device("any").actual_device_type is DeviceType.CPU else Device("gpu")
 
     @staticmethod
@@ -117,6 +126,10 @@ def _cpu_backend(target: str | None) -> Backend:
     from ferrule.backends.cpu.targets import choose_target
 
     return CpuBackend(choose_target(target))
+
+
+def _own_gpu() -> int:
+    return Share.gpu and Share.gpu % max(gpu_count(), 1)
 
 
 def gpu_count() -> int:

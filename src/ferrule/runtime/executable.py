@@ -185,7 +185,7 @@ class Executable:
             plan = Plan(program, self.site, self._storages, self.function.updates, self._clock, self._guard, outputs)
         inputs = _signatures(self.function.inputs, sizes)
         taken, given = len(self.function.early_inputs), len(self.function.early_outputs)
-        call = plan.loaded.call(sizes, inputs[:taken], outputs[:given])
+        call = self.site.wrap(plan.loaded.call(sizes, inputs[:taken], outputs[:given]), plan.program)
         rest = plan.rest.call(sizes, inputs[taken:], outputs[given:]) if plan.rest else None
         return Sized(plan, tuple(buckets.values()), call, sizes, outputs, rest)
 

@@ -24,6 +24,8 @@ class Site:
         self.settings = replace(settings, disabled=settings.disabled.union(disabled))
         self.paused: object = None
         """The run that has left values in the arena for its second half."""
+        self.wrap: Callable[[Call, Program], Call] = lambda call, program: call
+        """What is put around each call of a program."""
         self._release_arena()
 
     def _release_arena(self) -> None:

@@ -11,6 +11,7 @@ from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
+from ferrule.target.collective import Collective
 from ferrule.target.program import Buffer, Launch, Program, Slot
 
 
@@ -178,5 +179,8 @@ class Backend(Protocol):
 
     def stage(self) -> Stage | None:
         """A new stage, unless programs read the host's memory where it lies."""
+
+    def join(self, collective: Collective) -> None:
+        """Make the sums of later programs over the ranks of `collective`. All of them call this together."""
 
     def load(self, program: Program, threads: int) -> Loaded: ...

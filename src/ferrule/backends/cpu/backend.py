@@ -26,6 +26,7 @@ from ferrule.core.settings import Optimization
 from ferrule.ir.groups import Group
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
+from ferrule.target.collective import Collective
 from ferrule.target.program import Buffer, Launch, Program
 
 
@@ -81,6 +82,7 @@ class CpuBackend:
 
     def __init__(self, target: Target) -> None:
         self.compiler = CpuCompiler(target)
+        self._collective: Collective | None = None
 
     @property
     def name(self) -> str:
@@ -106,6 +108,9 @@ class CpuBackend:
     def stage(self) -> None:
         return None
 
+    def join(self, collective: Collective) -> None:
+        self._collective = collective
+
     def load(self, program: Program, threads: int) -> LoadedProgram:
         # A worker that loses its core in the middle of a task stalls the whole launch.
-        return LoadedProgram(program, self.compiler.target, min(threads, host.usable_cores()))
+        return LoadedProgram(program, self.compiler.target, min(threads, host.usable_cores()), self._collective)

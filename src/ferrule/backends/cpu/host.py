@@ -29,10 +29,18 @@ def _limits(*names: str) -> Iterator[list[int]]:
             yield [int(word) for word in words]
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def core_quota() -> int:
+    """How many cores' worth of time the process's control groups may use."""
     quotas = [*_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
-    return min([cores, *(max(1, math.floor(quota / period)) for quota, period in quotas)])
+    return min((max(1, math.floor(quota / period)) for quota, period in quotas), default=sys.maxsize)
+
+
+def usable_cores() -> int:
+    return min(len(allowed_cores()), core_quota())
 
 
 def free_bytes() -> int:

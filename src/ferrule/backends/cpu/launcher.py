@@ -9,13 +9,16 @@ import numpy as np
 from ferrule.backends.cpu.jit import Engine
 from ferrule.backends.cpu.memory import Recycler, address_of, allocate
 from ferrule.backends.cpu.pool import driver, pool_of
+from ferrule.backends.cpu.relay import Relay, is_sum
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, DirectCall, Signature
+from ferrule.target.collective import Collective
 from ferrule.target.program import (
     ALIGNMENT,
     STATUS_BYTES,
+    Buffer,
     Launch,
     Program,
     Repeat,
@@ -33,10 +36,11 @@ RECYCLED_BYTES = 2**16
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
-        self.program, self.threads = program, threads
+    def __init__(self, program: Program, target: Target, threads: int, collective: Collective | None = None) -> None:
+        self.program, self.threads, self._collective = program, threads, collective
         self._engine = Engine(program.code, target)
-        self.kernels = {name: self._engine.address(name) for name in {launch.routine for launch in program.launches}}
+        names = {launch.routine for launch in program.launches if not is_sum(launch)}
+        self.kernels = {name: self._engine.address(name) for name in names}
 
         slots = program.slots
         self.entries = {slot: number for number, slot in enumerate(slots, start=1)}
@@ -59,6 +63,15 @@ class LoadedProgram:
     def bind(self, memory: Mapping[Slot, Any]) -> None:
         for slot, array in memory.items():
             self.table[self.entry(slot)] = address_of(array)
+
+    def script(self, work: Sequence[Launch | Repeat], sizes: Mapping[str, int], large: bool) -> "Script | Relay":
+        if not any(map(is_sum, work)):
+            return Script(self, work, sizes, large)
+        assert self._collective
+        return Relay(work, self._collective, lambda leg: Script(self, leg, sizes, large).run, self._address)
+
+    def _address(self, buffer: Buffer) -> int:
+        return int(self.table[self.entry(buffer.slot)]) + buffer.offset
 
     def call(
         self, sizes: Mapping[str, int], inputs: Sequence[Signature], outputs: Sequence[Signature]
@@ -149,7 +162,7 @@ class ProgramCall:
     ) -> None:
         self._loaded, self._sizes = loaded, sizes
         prepare, step = loaded.program.prepare, loaded.program.step
-        self._step = Script(loaded, step, sizes, _is_large(step, sizes))
+        self._step = loaded.script(step, sizes, _is_large(step, sizes))
         self.prepare = Script(loaded, prepare, sizes, _is_large(prepare, sizes)).run
         self._table, self._status = loaded.table.data, loaded.status.data
         self._inputs = [(loaded.entry(Slot(Space.INPUT, number)), number) for number in range(inputs)]
@@ -172,7 +185,7 @@ class ProgramCall:
     def time(self, inputs: Sequence[Any], seconds: list[float]) -> tuple[list[Data], int, int]:
         step = unroll(self._loaded.program.step, self._sizes)
         large = _is_large(step, self._sizes)
-        scripts = [Script(self._loaded, [launch], self._sizes, large) for launch in step]
+        scripts = [self._loaded.script([launch], self._sizes, large) for launch in step]
         outputs = self._place(inputs)
         for script in scripts:
             start = time.perf_counter()

@@ -9,11 +9,13 @@ from ferrule.backends.cuda.compiler import CudaCompiler
 from ferrule.backends.cuda.context import Context, checked
 from ferrule.backends.cuda.convolution import Cudnn
 from ferrule.backends.cuda.cublas import Cublas
+from ferrule.backends.cuda.exchange import Exchange
 from ferrule.backends.cuda.launcher import LoadedProgram
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.backends.cuda.staging import PinnedStage
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, DeviceArray
+from ferrule.target.collective import Collective
 from ferrule.target.program import Program
 
 LIBRARIES: dict[str, type[Cublas | Cudnn]] = {"cublaslt": Cublas, "cudnn": Cudnn}
@@ -26,6 +28,7 @@ class CudaBackend:
         self.gpu, self.context = gpu, Context(gpu)
         self.name, self.stream = self.context.name, int(self.context.stream)
         self.compiler = CudaCompiler(self.context.architecture)
+        self.exchange: Exchange | None = None
         self._libraries: dict[str, Cublas | Cudnn] = {}
 
     def library(self, name: str) -> Cublas | Cudnn:
@@ -70,6 +73,9 @@ class CudaBackend:
 
     def stage(self) -> PinnedStage:
         return PinnedStage(self.context, self.gpu)
+
+    def join(self, collective: Collective) -> None:
+        self.exchange = self.exchange or Exchange(self.context, collective)
 
     def load(self, program: Program, threads: int) -> LoadedProgram:
         return LoadedProgram(program, self)

@@ -18,10 +18,12 @@ from ferrule.backends.cuda import transfer
 from ferrule.backends.cuda.capture import CapturedGraph, Command, in_a_row
 from ferrule.backends.cuda.context import checked
 from ferrule.backends.cuda.emitter import LANES, WARPS
+from ferrule.backends.cuda.exchange import Relay, replayable
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.target.backend import Data, DeviceArray, Signature
+from ferrule.target.collective import ALL_REDUCE
 from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Buffer, Launch, Program, Slot, Space, unroll
 
 if TYPE_CHECKING:
@@ -117,6 +119,9 @@ class LoadedProgram:
             blocks = max(math.ceil(tasks / WARPS), 1)
             early = launch.starts_early and self.backend.compiler.starts_early
             queue = partial(self._launch, launch.routine, blocks, WARPS * LANES, (*addresses, *numbers, tasks), early)
+        elif launch.routine == ALL_REDUCE:
+            assert self.backend.exchange
+            queue = self.backend.exchange.sum(addresses[0], launch.buffers[0].nbytes, **launch.settings)
         elif 0 in numbers:  # A sum of no terms, which the libraries refuse.
             queue = partial(self._clear, addresses[-2], launch.buffers[-2].nbytes)
         else:
@@ -160,7 +165,7 @@ class ProgramCall:
         self.forget_graphs()
 
     def forget_graphs(self) -> None:
-        self._step: CapturedGraph | None = None
+        self._step: CapturedGraph | Relay | None = None
         self._prepare: CapturedGraph | None = None
 
     def _commands(self, launches: Sequence[Launch]) -> list[Command]:
@@ -196,8 +201,8 @@ class ProgramCall:
             with self._context:
                 self._capture()
 
-    def _capture(self) -> CapturedGraph:
-        self._step = CapturedGraph(self._context, [x for part in self._step_commands() for x in part])
+    def _capture(self) -> CapturedGraph | Relay:
+        self._step = replayable(self._context, [x for part in self._step_commands() for x in part])
         return self._step
 
     def time(self, inputs: Sequence[Data], seconds: list[float]) -> tuple[list[Data], int, int]:
@@ -208,7 +213,7 @@ class ProgramCall:
             marks = [partial(cu.cuEventRecordWithFlags, x, self._context.capture_stream, external) for x in events]
             steps = [x for launch, mark in zip(launches, marks[1:], strict=True) for x in (launch.queue, mark)]
             everything = [*(x.queue for x in inward), marks[0], *steps, *(x.queue for x in outward)]
-            graph = CapturedGraph(self._context, [in_a_row(everything)])
+            graph = replayable(self._context, [Command(queue, [TABLE], [TABLE]) for queue in everything])
             results = self._around(graph.launch, inputs)
             seconds += [checked(cu.cuEventElapsedTime(*pair)) / 1000 for pair in pairwise(events)]
             self._context.retired += [partial(cu.cuEventDestroy, event) for event in events]
