@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ferrule as fr
-from benchmarks import calls, floors, footprint, growth, imported, int4, steps, sweep
+from benchmarks import calls, feeding, floors, footprint, growth, imported, int4, steps, sweep
 from benchmarks.models import MODELS, TUNING
 from benchmarks.peers import RUNTIMES, TRAINERS, Peer
 from benchmarks.sides import DisagreementError
@@ -35,7 +35,13 @@ def _language(table: str) -> Callable[[Machine, Pace], None]:
 TABLES = {
     "parts": Table(lambda *how: calls.print_parts("cnn", WORKLOADS["cnn"], *how), on_gpu=True),
     "alternating": Table(lambda *how: calls.print_alternating("tiny", WORKLOADS["tiny"], *how), on_gpu=True),
+    "fit": Table(
+        lambda machine, _: feeding.print_table({x: WORKLOADS[x] for x in ("mlp", "transformer", "resnet18")}, machine),
+        on_gpu=True,
+        usual=False,
+    ),
     "start": Table(lambda machine, _: footprint.print_start("cnn", WORKLOADS["cnn"], machine)),
+    "import": Table(lambda *_: footprint.print_imports()),
     "memory": Table(lambda machine, _: footprint.print_memory(WORKLOADS, machine)),
     "compiling": Table(lambda machine, _: footprint.print_compiling(WORKLOADS, machine), usual=False),
     "growth": Table(lambda machine, _: growth.print_table(growth.PAIRS, machine), usual=False),

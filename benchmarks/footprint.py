@@ -1,6 +1,9 @@
 """What a fresh process costs: the time to its first step, and its memory."""
 
 import compileall
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -78,6 +81,23 @@ def print_compiling(workloads: Mapping[str, Workload], machine: Machine) -> None
             theirs = first_seconds(TORCH, empty, "CompiledTraining", (workload, machine), "losses", 1)
         ratios = (f"{a / b:.3f}" for a, b in zip(ours, theirs, strict=True))
         report.row(f"`{name}`", f"{ours[0]:.2f}", f"{theirs[0]:.1f}", *ratios)
+
+
+def _statement_seconds(statement: str) -> float:
+    code = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    environment = os.environ | {"PYTHONPATH": str(Path(ferrule.__file__).parents[1])}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+
+def print_imports(rounds: int = 9) -> None:
+    """The package's names load at the first use of one, so the second row is what a program really pays."""
+    compile_sources()
+    statements = ["import numpy", "import ferrule", "import ferrule; ferrule.Graph"]
+    times = zip(*([_statement_seconds(statement) for statement in statements] for _ in range(rounds)), strict=True)
+    theirs, *ours = map(median, times)
+    report.heading("In a new process", "ms", "`import numpy`, ms", "Ratio")
+    for statement, seconds in zip(statements[1:], ours, strict=True):
+        report.row(f"`{statement}`", *map(report.milliseconds, (seconds, theirs)), f"{seconds / theirs:.2f}")
 
 
 def _peak_bytes(module: str, environment: Mapping[str, str], *arguments: object) -> int:

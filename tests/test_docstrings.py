@@ -73,7 +73,8 @@ def test_every_public_name_has_a_docstring(module):
 
 def test_the_reference_has_every_public_module():
     public = (path.relative_to(ROOT / "src") for path, text in SOURCES.items() if "\n__all__ = " in text)
-    assert sorted(".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in public) == sorted(MODULES)
+    names = (re.sub(r"\.(__init__|_api)$", "", ".".join(path.with_suffix("").parts)) for path in public)
+    assert sorted(names) == sorted(MODULES)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def write_results(path: str, results: Mapping[str, HostArray]) -> None:
         temporary.open("wb") as file,
     ):
         if target.suffix.lower() == ".npy":
-            np.save(file, *results.values())
+            np.save(file, next(iter(results.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:  # np.savez takes names as keywords, so not all are possible.
             for name, array in results.items():

@@ -7,6 +7,7 @@ from ferrule.core.extras import require_extra
 
 require_extra("onnx")
 
+import ferrule._api  # noqa: E402, F401  (operators apply the operations that it registers)
 from ferrule.onnx.loading import load  # noqa: E402
 
 if TYPE_CHECKING:

@@ -47,7 +47,7 @@ class PinnedStage:
         buffers = self._holding(math.prod(shape) * dtype.itemsize)
         memory = (ctypes.c_char * buffers.nbytes).from_address(buffers.host)
         memory.owner = buffers  # type: ignore[attr-defined]
-        return np.ndarray(shape, dtype.numpy, memory)
+        return np.ndarray(shape, dtype.numpy, memoryview(memory))
 
     def send(self, array: HostArray) -> DeviceArray:
         buffers, dtype = self._holding(array.nbytes), DataType(array.dtype)
