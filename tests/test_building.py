@@ -104,6 +104,15 @@ def test_dot_dashes_stopped_gradients_and_escapes_text():
     assert r'label="a\"]; b -> {c} \\N &amp;lt; <b>é\\\ninput\nfloat32[2]"' in lines[2]
 
 
+def test_a_notebook_shows_the_summary_with_names_as_text():
+    g = odd_graph()
+    g.output("<script>", FullyConnected(3, name="</td>")(g.inputs[ODD]))
+    page = ElementTree.fromstring(g._repr_html_())
+    rows = [[cell.text or "" for cell in row] for row in page.iter("tr")]
+    assert (rows[1], rows[-1]) == ([ODD, "input", "float32[2]", ""], ["</td>", "FullyConnected", "float32[3]", "9"])
+    assert list(page.find("p").itertext()) == g.summary().splitlines()[-3:]
+
+
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_graphviz_shows_names_as_they_are():
     svg = subprocess.run(["dot", "-Tsvg"], input=odd_graph().to_dot().encode(), capture_output=True, check=True).stdout

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import threading
 
 import numpy as np
 import pytest
 from networks import function_of, losses, output_of, start_python, trainer
 
+from ferrule.core import progress
 from ferrule.core.settings import Settings
 from ferrule.runtime import compiling
 from ferrule.runtime.cache import DiskCache, key_of
@@ -23,6 +25,19 @@ def test_a_warm_start_runs_no_pass(device, empty_cache, monkeypatch):
     monkeypatch.delattr(compiling, "run_passes")
     assert losses(trainer(device)) == cold
     assert losses(trainer(device, seed=1)) != cold
+
+
+def test_a_long_compilation_says_so_while_it_runs(empty_cache, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 1000)
+    function_of(lambda x: x * 2, ("n",), "cpu")(ONES)
+    assert not caplog.messages
+    said, run_passes = threading.Event(), compiling.run_passes
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(caplog.handler, "filters", [lambda record: said.set() or True])
+    monkeypatch.setattr(compiling, "run_passes", lambda *arguments: said.wait(60) and run_passes(*arguments))
+    for _ in range(2):
+        tripled("cpu")
+    assert caplog.messages == ["ferrule: compiling a program for n 3 to 4. Later runs will find it in the cache."]
 
 
 def test_programs_that_differ_only_in_a_constant_are_kept_apart(device):

@@ -74,7 +74,7 @@ def to_html(graph: Graph) -> str:
     return (
         '<div class="tex2jax_ignore mathjax_ignore"><div style="max-height: 30em; overflow: auto">\n'
         f"<table><thead><tr>{line('th', COLUMNS)}</tr></thead><tbody>\n{body}\n</tbody></table></div>\n"
-        f"<p>{'<br>'.join(map(html.escape, [*more, *_totals(graph)]))}</p></div>"
+        f"<p>{'<br/>'.join(map(html.escape, [*more, *_totals(graph)]))}</p></div>"
     )
 
 

@@ -293,6 +293,11 @@ class Graph(Shortcuts):
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes from {list(self._inputs)} to {list(self._outputs)}>"
 
+    def _repr_html_(self) -> str:
+        from ferrule.graph.describing import to_html
+
+        return to_html(self)
+
     def __reduce__(self) -> Never:
         raise DataTypeError(
             "a graph, and a layer or executable that uses one, cannot be pickled or copied. Use save and load, "
