@@ -9,6 +9,7 @@ from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
+from ferrule.ir.layout import Place
 from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value
 from ferrule.ir.views import reshape
@@ -40,6 +41,10 @@ class Contraction(Scheduled):
         outer = self.batch_axes + self.row_axes
         parts = dims.ceildiv(a.shape[outer], self.chunk) if self.chunk else 1
         return TensorType((parts, *a.shape[:outer], b.shape[-1]), sum_type(a.dtype))
+
+    def takes_sections(self, y: Value, width: Dim) -> bool:
+        b = y.operands[1].op
+        return isinstance(b, Place) and width % (b.tile or 1) == 0
 
     def work(self, y: Value) -> Dim:
         return y.operands[0].size * y.shape[-1]
@@ -93,7 +98,8 @@ def choose_tiling(target: Target, batch: int, rows: int, columns: Dim, depth: in
         tiles = math.ceil(tiles / 2)
     panels = min(all_panels, max(1, target.cache_bytes // (32 * tiles * height * width)))
     while batch * math.ceil(all_tiles / tiles) * math.ceil(all_panels / panels) < TASKS:
-        if tiles * height * panels * width * depth < 2 * TASK_WORK or (panels == 1 and tiles < 8):
+        work = tiles * height * panels * width * depth
+        if work < 2 * TASK_WORK or (panels == 1 and tiles < (8 if work < 8 * TASK_WORK else 4)):
             break
         if panels > 1:
             panels //= 2

@@ -6,7 +6,7 @@ from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.nest import LINE, UNROLLED_COST
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
-from ferrule.ir.elements import Read
+from ferrule.ir.elements import Read, Supplied, walk
 from ferrule.ir.groups import Store
 from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Pointer
@@ -14,15 +14,19 @@ from ferrule.lang.kernel import Pointer
 LEAST_PREFETCHED = 2048  # Fewer elements than this are likely to be in cache.
 
 
-def finish_row(frame: Frame, outer: Shape, left: Dim, width: Dim, sums: Pointer, vectors: int) -> None:
-    """Run the epilogue on the `width` adjacent `sums` of the row at `outer`, from the column `left` on."""
+def finish_row(frame: Frame, outer: Shape, left: Dim, width: Dim, sums: Pointer, vectors: int, apart: int = 0) -> None:
+    """Run the epilogue on the `width` adjacent `sums` of the row at `outer`, from the column `left` on.
+
+    Those of further sections lie `apart`.
+    """
     group, indexer = frame.group, frame.indexer
+    supplied = [x for x in walk(store.element for store in group.stores) if isinstance(x, Supplied)]
 
     def finish(run: Sequence[tuple[Dim, Guards]]) -> None:
-        spots = [
-            Spot(place_of(group.shape, (*outer, left + at)), guards, {group.supplied: indexer.load(sums, at)})
-            for at, guards in run
-        ]
+        spots = []
+        for at, guards in run:
+            known = {x: indexer.load(sums, x.section * apart + at) for x in supplied}
+            spots.append(Spot(place_of(group.shape, (*outer, left + at)), guards, known))
         frame.store(group.stores, spots)
 
     indexer.sweep(width, vectors if vectors * group.cost <= UNROLLED_COST else 1, finish)
@@ -36,7 +40,7 @@ def prefetch_row(frame: Frame, outer: Shape, left: Dim, width: int) -> None:
     large = {
         (frame.pointers[use.tensor], use.offset): None
         for use in uses
-        if use.tensor.size == size and dims.symbols_of(use.offset) <= own and dims.bound(size) >= LEAST_PREFETCHED
+        if dims.at_most(size, use.tensor.size) and dims.symbols_of(use.offset) <= own and dims.bound(size) >= LEAST_PREFETCHED
     }
     for column in range(0, width, LINE):
         place = place_of(group.shape, (*outer, left + column))

@@ -4,6 +4,8 @@ A task owns a block of rows and a few panels of columns, and their sums stay in 
 epilogue has them. For each block of depth, one panel of `b` stays in the first-level cache while the
 rows of `a` stream past it from the second. Every row has its own pointer, so a tile can cross the rows
 and images of a convolution; rows beyond the last repeat the last, and the epilogue leaves them out.
+
+If the group's loops cover one section of the columns, a panel stands for its like in every section.
 """
 
 import math
@@ -26,10 +28,13 @@ from ferrule.ir.elements import Read
 from ferrule.ir.groups import index_symbols
 from ferrule.lang.kernel import Pointer, Value
 from ferrule.lang.math import fma
+from ferrule.passes.sections import count_sections
 
 
 class ContractionSchedule(WrittenSchedule[Contraction]):
     """A subclass may get `b` in another way, through the methods whose names are public."""
+
+    section: Dim
 
     def __init__(self, frame: Frame, target: Target) -> None:
         super().__init__(frame)
@@ -39,12 +44,13 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         a_shape, first_row = result.operands[0].shape, self.op.batch_axes
         self.row_shape = a_shape[first_row : first_row + self.op.row_axes]
         self.depth_shape = a_shape[first_row + self.op.row_axes :]
-        self.rows, self.columns = dims.product(self.row_shape), result.shape[-1]
+        self.rows, self.columns = dims.product(self.row_shape), frame.group.shape[-1]
+        self.sections = count_sections(result.shape, frame.group.shape) or 1
 
         outer = result.shape[: 1 + first_row]
         depth = dims.bound(dims.product(self.depth_shape)) // max(dims.bound(outer[0]), 1)
         self.tiling = choose_tiling(
-            target, dims.bound(dims.product(outer)), max(dims.bound(self.rows), 1), self.columns, depth
+            target, dims.bound(dims.product(outer)), max(dims.bound(self.rows), 1), self.columns, depth * self.sections
         )
         self.block_rows = self.tiling.tiles * self.tiling.rows
         blocks = (
@@ -98,13 +104,13 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         return [], axes
 
     def work(self) -> Dim:
-        return super().work() + self.result.size * self.frame.group.cost
+        return super().work() + dims.product(self.frame.group.shape) * self.frame.group.cost
 
     def task(self) -> None:
         tiling, indexer = self.tiling, self.indexer
         self.row_offsets = self.k.scratch(DataType.INT64, self.block_rows)
         self.sums = self.k.scratch(
-            self.result.dtype, self.block_rows * tiling.columns * (tiling.panels if self.blocks else 1)
+            self.result.dtype, self.sections * self.block_rows * tiling.columns * (tiling.panels if self.blocks else 1)
         )
         with indexer.loop(self.block_rows) as row:
             index = dims.unravel(
@@ -125,11 +131,11 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
             whole = dims.minimum(tiling.panels, self.columns // tiling.columns - self.first_panel)
             guards = (block - 1, block + 1 - count, 0 if has_terms else count - 1)
             if not dims.at_most(whole, 0):
-                with indexer.loop(whole) as panel:
+                with indexer.loop(whole) as panel, indexer.loop(self.sections) as self.section:
                     self._panel(start, panel, self.first_panel + panel, tiling.columns, guards)
             if self.columns % tiling.columns != 0:
                 last = self.columns // tiling.columns
-                with indexer.when(tiling.panels - 1 - (last - self.first_panel), self.columns % tiling.columns - 1):
+                with indexer.when(tiling.panels - 1 - (last - self.first_panel), self.columns % tiling.columns - 1), indexer.loop(self.sections) as self.section:
                     self._panel(start, last - self.first_panel, last, self.columns % tiling.columns, guards)
 
     def _bound(self, position: Dim, extent: Dim) -> Dim:
@@ -140,7 +146,9 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         """Add one block of depth to the sums of one panel; after the last block, run the epilogue on them."""
         continues, is_last, has_terms = guards
         tiling, indexer = self.tiling, self.indexer
-        sums = indexer.address(self.sums, slot * self.block_rows * tiling.columns if self.blocks else 0)
+        size, section, sections = self.block_rows * tiling.columns, self.section, self.sections
+        sums = indexer.address(self.sums, slot * sections * size if self.blocks else 0)
+        own = indexer.address(sums, section * size)
         with indexer.when(has_terms):
             self.begin_block(start, panel * tiling.columns)
         # Tall tiles come first, and then any short ones. They share one copy of the epilogue.
@@ -150,15 +158,15 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
             height = tall if shorts == 0 else tall - dims.minimum(dims.maximum(tile + 1 - talls, 0), 1) * (tall - short)
             rows, left = dims.minimum(height, self.row_count - first), panel * tiling.columns
             self.prefetch_b(start, panel, first, tall)
-            with indexer.when(is_last), indexer.loop(rows) as row:
-                prefetch_row(self.frame, self._outer_index(first + row), left, tiling.columns)
-            for size, count, applies in ((tall, talls, talls - 1 - tile), (short, shorts, tile - talls)):
+            with indexer.when(is_last), indexer.loop(dims.ceildiv(rows - section, sections)) as row:
+                prefetch_row(self.frame, self._outer_index(first + row * sections + section), left, tiling.columns)
+            for high, count, applies in ((tall, talls, talls - 1 - tile), (short, shorts, tile - talls)):
                 if count != 0:
                     with indexer.when(0 if count == talls + shorts else applies):
-                        self._tile(start, sums, first, size, left, width, continues, has_terms)
-            with indexer.when(is_last), indexer.loop(rows) as row:
+                        self._tile(start, own, first, high, section * self.columns + left, width, continues, has_terms)
+            with indexer.when(is_last, section + 1 - sections), indexer.loop(rows) as row:
                 line, vectors = indexer.address(sums, (first + row) * tiling.columns), tiling.columns // self.k.lanes
-                finish_row(self.frame, self._outer_index(first + row), left, width, line, vectors)
+                finish_row(self.frame, self._outer_index(first + row), left, width, line, vectors, size)
 
     def _tile(
         self, start: Spot, sums: Pointer, row: Dim, height: int, column: Dim, width: Dim, continues: Dim, has_terms: Dim
@@ -210,7 +218,9 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
             return
         depth, share = tuple(map(start.locate, self.depth)), math.ceil(size / LINE / self.block_rows)
         several = self.tiling.panels > 1
-        following = self._b_offset(depth, (panel + several) * columns) + (0 if several else size)
+        section, moves = (self.section + 1) % self.sections, (self.section + 1) // self.sections
+        left = section * self.columns + (panel + several * moves) * columns
+        following = self._b_offset(depth, left) + (0 if several else size * moves)
         with indexer.loop(share * height) as line:
             indexer.address(self.frame.pointers[self.b.tensor], following + (row * share + line) * LINE).prefetch()
 

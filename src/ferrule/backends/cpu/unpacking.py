@@ -34,6 +34,9 @@ class UnpackingContraction(Contraction):
     def infer(self, a: TensorType, b: TensorType, *others: TensorType) -> TensorType:
         return TensorType((1, a.shape[0], b.shape[0] if self.transposed else self.packing.length), a.dtype)
 
+    def takes_sections(self, y: Value, width: Dim) -> bool:
+        return False
+
 
 def unpacking_product(target: Target, op: QuantizedMatMul, a: Value, parts: Sequence[Value]) -> Value | None:
     """`op` by the schedule of this file, if its tiles take whole words."""
