@@ -25,5 +25,5 @@ def test_nothing_is_copied():
     g.output("y", attend(fr.layers.Attention(), g.input("x", ("batch", "length", 128)), *weights))
     inference = fr.InferenceGraph(g, device="cpu")
     inference.compile({"batch": 4, "length": 128})
-    products, attention = 4, 1
+    products, attention = 2, 1  # One product gives queries, keys and values.
     assert len(inference._main().executable._current.plan.program.step) == products + attention

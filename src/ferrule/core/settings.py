@@ -25,6 +25,7 @@ class Optimization(Choice):
 
     RECOGNIZE = auto()
     SIMPLIFY = auto()
+    MERGE = auto()
     WINOGRAD = auto()
     RACES = auto()
     SPLIT = auto()

@@ -24,6 +24,7 @@ from ferrule.passes.pausing import save_arguments
 from ferrule.passes.placement import mark_results, place
 from ferrule.passes.precision import narrow_activations
 from ferrule.passes.quantized import keep_packed
+from ferrule.passes.siblings import merge_siblings
 from ferrule.passes.simplify import simplify
 from ferrule.passes.specialize import Bucket, specialize
 from ferrule.passes.split import split_reductions
@@ -60,6 +61,7 @@ def run_passes(
         ("quantized", keep_packed),  # While products are still whole, and in float32.
         ("simplify", simplify),
         ("precision", narrow_activations),  # Before `legalize`, so that it sees composites whole.
+        ("merge", merge_siblings),  # After `precision`, which goes by the parameter that a product reads.
         ("legalize", partial(legalize, compiler=compiler, disabled=disabled)),
         ("simplify", simplify),  # Decompositions bring new chances.
         ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.

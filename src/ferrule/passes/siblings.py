@@ -15,7 +15,6 @@ from ferrule.ir.function import Function
 from ferrule.ir.joining import MOST_JOINED, concatenate, sections
 from ferrule.ir.leaves import Constant, Literal, State
 from ferrule.ir.matmul import MatMul, swap
-
 from ferrule.ir.value import Value, originating
 from ferrule.ir.views import Broadcast, Reshape, Transpose, View, broadcast, reshape
 from ferrule.passes.rewrite import rewrite
@@ -81,7 +80,11 @@ def _common_steps(products: list[Value], function: Function, users: Users) -> li
         return (y.op, y.operands.index(x), *(other.dtype for other in others)) if fits else None
 
     steps = [products]
-    while all(len(users[x]) == 1 for x in steps[-1]) and len(forms := set(map(form, steps[-1]))) == 1 and None not in forms:
+    while (
+        all(len(users[x]) == 1 for x in steps[-1])
+        and len(forms := set(map(form, steps[-1]))) == 1
+        and None not in forms
+    ):
         steps.append([users[x][0] for x in steps[-1]])
     return steps
 

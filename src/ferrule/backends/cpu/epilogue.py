@@ -40,7 +40,9 @@ def prefetch_row(frame: Frame, outer: Shape, left: Dim, width: int) -> None:
     large = {
         (frame.pointers[use.tensor], use.offset): None
         for use in uses
-        if dims.at_most(size, use.tensor.size) and dims.symbols_of(use.offset) <= own and dims.bound(size) >= LEAST_PREFETCHED
+        if dims.at_most(size, use.tensor.size)
+        and dims.symbols_of(use.offset) <= own
+        and dims.bound(size) >= LEAST_PREFETCHED
     }
     for column in range(0, width, LINE):
         place = place_of(group.shape, (*outer, left + column))

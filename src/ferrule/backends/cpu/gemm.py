@@ -135,7 +135,10 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
                     self._panel(start, panel, self.first_panel + panel, tiling.columns, guards)
             if self.columns % tiling.columns != 0:
                 last = self.columns // tiling.columns
-                with indexer.when(tiling.panels - 1 - (last - self.first_panel), self.columns % tiling.columns - 1), indexer.loop(self.sections) as self.section:
+                with (
+                    indexer.when(tiling.panels - 1 - (last - self.first_panel), self.columns % tiling.columns - 1),
+                    indexer.loop(self.sections) as self.section,
+                ):
                     self._panel(start, last - self.first_panel, last, self.columns % tiling.columns, guards)
 
     def _bound(self, position: Dim, extent: Dim) -> Dim:

@@ -53,6 +53,10 @@ def multiply(
                 done += runs * unroll
         store_tile(indexer, corner, places, totals)
 
+    if not isinstance(rows, int):
+        with indexer.loop(dims.ceildiv(rows, target.tile_rows)) as number:
+            tile(number * target.tile_rows, target.tile_rows)
+        return
     # Tiles of nearly equal height, because a short one would wait for its own multiply-adds.
     count = math.ceil(rows / min(MOST_ROWS, target.tile_rows * target.tile_vectors // len(lanes)))
     height, taller = divmod(rows, count)
