@@ -113,3 +113,17 @@ def test_a_dropped_executable_frees_its_plans_but_not_its_weights(device):
     gc.collect()
     assert plan() is None
     assert bits_of(graph.state_dict()) == weights
+
+
+def test_a_residual_is_added_in_place():
+    graph, x = fr.Graph(seed=0), np.random.default_rng(0).normal(size=(256, 8)).astype(np.float32)
+    wide, narrow = (fr.layers.FullyConnected(n, bias=False, name=f"to{n}") for n in (1024, 8))
+    h = wide(graph.input("x", x.shape))
+    for _ in range(3):
+        h = h + wide(narrow(h))
+    graph.output("y", narrow(h))
+    inference = fr.InferenceGraph(graph, device="cpu")
+    up, down = (graph.parameters[f"to{n}.weight"].numpy().T.astype(float) for n in (1024, 8))
+    expected = x @ up @ np.linalg.matrix_power(np.eye(1024) + down @ up, 3) @ down
+    np.testing.assert_allclose(inference.execute({"x": x})["y"], expected, atol=1e-5 * abs(expected).max())
+    assert inference._site.arena.shape[0] < 1.1 * 256 * 1024 * 4

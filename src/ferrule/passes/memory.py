@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.ir.groups import Group
+from ferrule.ir.groups import Group, Store
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.value import Value
 from ferrule.passes.arena import Lifetime, plan_arena
@@ -75,6 +75,7 @@ def assign_memory(
                 lifetimes[value] = Lifetime(nbytes, position, position)
 
     reuse = sum(lifetime.nbytes for lifetime in lifetimes.values()) > spare_bytes
+    heirs = _inherit(groups, lifetimes) if reuse else {}
     offsets, arena_bytes = plan_arena(list(lifetimes.values()), reuse=reuse)
     workspaces: dict[Group, Buffer] = {}
     for (owner, lifetime), offset in zip(lifetimes.items(), offsets, strict=True):
@@ -84,4 +85,30 @@ def assign_memory(
         else:
             buffers[owner] = buffer
     buffers |= {x: workspaces[seat.group].part(seat.offset, x.type.nbytes) for x, seat in seats.items()}
+    buffers |= {heir: buffers[owner] for heir, owner in heirs.items()}
     return Memory(buffers, workspaces, arena_bytes, prepared_bytes, bytes(constants), tuple(open_bytes))
+
+
+def _inherit(groups: Sequence[Group], lifetimes: dict[Value | Group, Lifetime]) -> dict[Value, Value]:
+    """Let results take the memory of sources that they replace element by element, which is in cache already.
+
+    Each such heir leaves `lifetimes`, and is returned with the value whose lifetime now includes its own.
+    """
+    heirs: dict[Value, Value] = {}
+    for position, group in enumerate(groups):
+        dying = [x for x in group.sources if (life := lifetimes.get(heirs.get(x, x))) and life.last == position]
+        for store in group.stores if not group.reduced else ():
+            y = store.tensor
+            for x in dying if y in lifetimes else ():
+                owner = heirs.get(x, x)
+                if (x.dtype, lifetimes[owner].nbytes) == (y.dtype, lifetimes[y].nbytes) and _replaces(group, store, x):
+                    lifetimes[owner], heirs[y] = lifetimes[owner]._replace(last=lifetimes.pop(y).last), owner
+                    dying.remove(x)
+                    break
+    return heirs
+
+
+def _replaces(group: Group, store: Store, x: Value) -> bool:
+    """Whether `group` reads an element of `x` only in the step that writes `store` at the same place."""
+    offsets = {read.offset for read in group.reads if read.tensor is x}
+    return offsets == {store.offset} and all(read.tensor is not x for read in group.operands)

@@ -42,6 +42,7 @@ from ferrule.ir.windows import Slide, Slides, Windows, fold, padded, sizes
 
 ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
 PACKING_ROWS = 100  # Rows of a product from which it pays to pack its right operand.
+MOST_PLANES = 4
 REARRANGING = (Identity, Reshape, Transpose)
 NEAR = 256  # Bytes between successive terms that the prefetcher and the cache's sets still cope with.
 
@@ -124,16 +125,26 @@ def _grouped(x: Value, axis: int, groups: int) -> Value:
     return reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
-def _channels_last(x: Value, groups: int, tile: int | None = None) -> Value:
-    """(batch, groups, channels, ...), as a view of memory that holds one channels-last image for each group."""
-    order = (1, 0, *range(3, x.ndim + 1), 2)
-    return transpose(Place(tile)(transpose(_grouped(x, 1, groups), order)), inverse(order))
+def _image(x: Value, groups: int, tile: int | None = None) -> Value:
+    """(batch, groups, channels, ...), as a view of memory that holds one image for each group.
+
+    That is channels-last, except that a few channels stay in planes, which can be copied a vector at a time.
+    """
+    grouped, space = _grouped(x, 1, groups), range(3, x.ndim + 1)
+    order = (1, 0, 2, *space) if _has_planes(grouped) else (1, 0, *space, 2)
+    return transpose(Place(tile)(transpose(grouped, order)), inverse(order))
+
+
+def _has_planes(image: Value) -> bool:
+    return dims.at_most(image.shape[2], MOST_PLANES)
 
 
 def _convolve(target: Target, image: Value, weights: Value, slides: Slides) -> Value:
-    """The convolution of a grouped and padded `image` with `weights`, in memory: (groups, *sizes, channels, filters)."""
+    """The convolution of a grouped and padded `image` with placed `weights` (groups, *sizes, channels, filters)."""
     n = len(slides)
     a = transpose(Windows(slides)(image), (1, 0, *range(3, 3 + 2 * n), 2))
+    if _has_planes(image):  # The innermost sum then runs along a row.
+        a, weights = move_axis(a, -1, 2 + n), move_axis(weights, -2, 1)
     y = contract(target, a, weights, 1, 1 + n)
     y = transpose(y, (1, 0, 2 + n, *range(2, 2 + n)))
     return reshape(y, (y.shape[0], y.shape[1] * y.shape[2], *y.shape[3:]))
@@ -143,7 +154,7 @@ def _convolution(target: Target, x: Value, w: Value, slides: Slides, groups: int
     weights = transpose(_grouped(w, 0, groups), (0, *range(3, w.ndim + 1), 2, 1))
     weights = _taps(Place(panel_width(target, weights.shape[-1]))(weights), [slide.live_taps for slide in slides])
     slides = tuple(slide.trimmed() for slide in slides)
-    return _convolve(target, _channels_last(padded(x, slides), groups), weights, slides)
+    return _convolve(target, _image(padded(x, slides), groups), weights, slides)
 
 
 def _taps(weights: Value, taps: Sequence[range]) -> Value:
@@ -156,7 +167,7 @@ def _weight_gradient(target: Target, x: Value, dy: Value, slides: Slides, groups
     n, whole, slides = len(slides), slides, tuple(slide.trimmed() for slide in slides)
     # Here successive terms are successive pixels, so wide ones are cut into panels.
     far = dims.bound(x.shape[1] // groups) * x.dtype.itemsize >= 2 * CACHE_LINE
-    taps = Windows(slides)(_channels_last(padded(x, slides), groups, CACHE_LINE // x.dtype.itemsize if far else None))
+    taps = Windows(slides)(_image(padded(x, slides), groups, CACHE_LINE // x.dtype.itemsize if far else None))
     a = transpose(taps, (1, *range(3 + n, 3 + 2 * n), 2, 0, *range(3, 3 + n)))
     b = transpose(_grouped(dy, 1, groups), (1, 0, *range(3, 3 + n), 2))
     # Packing `dy` pays only if many rows will use it.
@@ -178,7 +189,7 @@ def _image_gradient(target: Target, dy: Value, w: Value, slides: Slides, groups:
     if not all(by_axis):
         return dx
     common = tuple(_enclosing([reverse for _, _, reverse in phases]) for phases in by_axis)
-    source = _channels_last(padded(dy, common), groups)
+    source = _image(padded(dy, common), groups)
     for phases in product(*by_axis):
         starts, taps, reverse = zip(*phases, strict=True)
         skipped = (whole.before - own.before for whole, own in zip(common, reverse, strict=True))
