@@ -61,8 +61,8 @@ class Recording(CpuCompiler):
         super().__init__(target)
         self.products = []
 
-    def generate(self, group, buffers, workspace):
-        launch, source = super().generate(group, buffers, workspace)
+    def generate(self, group, *others):
+        launch, source = super().generate(group, *others)
         op = group.scheduled and group.scheduled.op
         if isinstance(op, Contraction | PointProducts | PatchGradient):
             self.products.append(source)

@@ -25,7 +25,7 @@ def assert_compiles(case, architecture):
     program = compile_function(*lowered(case), CudaCompiler(architecture), Settings.read())
     kernels = {launch.routine for launch in program.launches if launch.settings is None}
     assert all(name.encode() in b"".join(program.code) for name in kernels)
-    assert [code[:4] for code in program.code] == [b"\x7fELF"]
+    assert {code[:4] for code in program.code} == {b"\x7fELF"}
 
 
 @pytest.mark.slow
@@ -58,7 +58,7 @@ def test_every_case_has_kernels_and_every_kind_of_statement_compiles(module, mon
         if case.name.startswith(f"{module}-"):
             compile_function(*lowered(case), collecting, Settings.read())
     assert collecting.kernels
-    assert [code[:4] for code in compiler.compile(compiler.units(collecting.kernels))] == [b"\x7fELF"]
+    assert {code[:4] for code in compiler.compile(compiler.units(collecting.kernels))} == {b"\x7fELF"}
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])

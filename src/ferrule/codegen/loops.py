@@ -4,17 +4,17 @@ One task owns all the terms of a total, so the number of threads cannot change t
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from ferrule.codegen.axes import Axis, visit
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.codegen.nest import Nest, choose_nest
+from ferrule.codegen.stages import levels, stages
 from ferrule.codegen.turning import trace_tile
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.ir.elements import Element, Total, cost_of, walk
+from ferrule.ir.elements import Element, Total, cost_of
 from ferrule.ir.groups import Store
 from ferrule.lang.kernel import Pointer, Value, Variable
 from ferrule.lang.math import across_lanes
@@ -70,25 +70,18 @@ def _share_out(nest: Nest, frame: Frame) -> tuple[list[Axis], list[Axis]]:
 def _reduce(frame: Frame, nest: Nest, spots: Sequence[Spot]) -> None:
     """Pass over the reduced axes once for each level of totals that need earlier ones, as softmax's do."""
     stores = frame.group.stores
-    level: dict[Element, int] = {}
-    totals: dict[int, list[Total]] = defaultdict(list)
-    for element in walk(store.element for store in stores):
-        level[element] = max((level[part] for part in element.parts), default=0)
-        if isinstance(element, Total):
-            totals[level[element]].append(element)
-            level[element] += 1
+    level = levels(stores)
     remembered: dict[Element, Pointer] = {}
-    for stage in range(max(level.values()) + 1):
-        due = [store for store in stores if not store.per_total and level[store.element] == stage]
-        if totals[stage] or due:
+    for stage, (totals, due) in enumerate(stages(stores)):
+        if totals or due:
             later = {
                 part
                 for element in level
                 if level[element] > stage and not isinstance(element, Total)
                 for part in element.parts
             }
-            fresh = _worth_remembering(frame, nest, [total.term for total in totals[stage] if total.term in later])
-            spots = _one_pass(frame, nest, spots, totals[stage], due, remembered, fresh)
+            fresh = _worth_remembering(frame, nest, [total.term for total in totals if total.term in later])
+            spots = _one_pass(frame, nest, spots, totals, due, remembered, fresh)
             remembered = remembered | fresh
     frame.store([store for store in stores if store.per_total], spots)
 

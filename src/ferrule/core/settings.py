@@ -30,6 +30,7 @@ class Optimization(Choice):
     RACES = auto()
     SPLIT = auto()
     FUSE = auto()
+    ALIGN = auto()
     PREPARE = auto()
     REUSE = auto()
     CACHE = auto()

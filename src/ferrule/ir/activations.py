@@ -29,25 +29,42 @@ class Gelu(Composite):
         return x
 
     def decompose(self, x: Value) -> Value:
-        return x * self._gate(x)
+        return x * _gate(x, self.tanh)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
-        # The slope is worked out beside the result, so it is all that the backward pass has to read.
-        gate = self._gate(x)
+        return (dy * GeluSlope(self.tanh)(x),)
+
+
+@dataclass(frozen=True)
+class GeluSlope(Composite):
+    """The derivative of `Gelu`."""
+
+    tanh: bool
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def decompose(self, x: Value) -> Value:
+        # It is worked out beside the result, so it is all that the backward pass has to read.
+        return Keep()(self.formula(x))
+
+    def formula(self, x: Value) -> Value:
+        gate = _gate(x, self.tanh)
         if self.tanh:
             growth = gate * (1 - gate) * each.fma(x * x, 6 * TANH_SLOPE * TANH_CUBIC, 2 * TANH_SLOPE)
         else:
             growth = _bell(x) * (1 / math.sqrt(2 * math.pi))
-        return (dy * Keep()(each.fma(x, growth, gate)),)
+        return each.fma(x, growth, gate)
 
-    def _gate(self, x: Value) -> Value:
-        if self.tanh:  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
-            return each.sigmoid(x * each.fma(x * x, 2 * TANH_SLOPE * TANH_CUBIC, 2 * TANH_SLOPE))
-        if x.dtype is not DataType.FLOAT32:
-            return 0.5 + 0.5 * each.erf(x * math.sqrt(0.5))
-        t = 1 / each.fma(each.where(x < 0, -x, x), TAIL_RATE, 1)
-        tail = reduce(lambda sum, term: each.fma(sum, t, term), TAIL[1:], literal(TAIL[0], x.dtype)) * t * _bell(x)
-        return each.where(x < 0, tail, 1 - tail)
+
+def _gate(x: Value, tanh: bool) -> Value:
+    if tanh:  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
+        return each.sigmoid(x * each.fma(x * x, 2 * TANH_SLOPE * TANH_CUBIC, 2 * TANH_SLOPE))
+    if x.dtype is not DataType.FLOAT32:
+        return 0.5 + 0.5 * each.erf(x * math.sqrt(0.5))
+    t = 1 / each.fma(each.where(x < 0, -x, x), TAIL_RATE, 1)
+    tail = reduce(lambda sum, term: each.fma(sum, t, term), TAIL[1:], literal(TAIL[0], x.dtype)) * t * _bell(x)
+    return each.where(x < 0, tail, 1 - tail)
 
 
 def _bell(x: Value) -> Value:

@@ -88,7 +88,7 @@ class Indexer:
 
     @contextmanager
     def when(self, *guards: Dim) -> Iterator[None]:
-        """Run the block only where `guards`, which must not depend on the lane, hold."""
+        """Run the block only where `guards` hold. See `Kernel.when` for those that depend on the lane."""
         condition = self.mask(guards)
         if condition is None:
             yield

@@ -6,7 +6,7 @@ and puts each in the outermost block where its operands exist, which hoists it o
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -168,6 +168,11 @@ class Pointer:
         """The element at each lane's offset. Lanes outside `mask` get 0."""
         return self._read("gather", (offsets,), True, mask)
 
+    def gather_run(self, offsets: Value, count: int, mask: Value | None = None) -> list[Value]:
+        """On a GPU: the `count` adjacent elements from each lane's offset on, in one aligned load."""
+        run = self._read("gather_run", (offsets,), True, mask, count)
+        return [run.kernel.pure("member", (run,), self.dtype, True, number) for number in range(count)]
+
     def store(self, value: Value, mask: Value | None = None, stride: Value | None = None) -> None:
         """Write a scalar, or the lanes of a vector that are inside `mask`, adjacent or `stride` apart."""
         if stride is None:
@@ -179,17 +184,23 @@ class Pointer:
         """Write each lane inside `mask` at its own offset."""
         self._write("scatter", (value, offsets), mask)
 
+    def scatter_run(self, values: Sequence[Value], offsets: Value, mask: Value | None = None) -> None:
+        """The reverse of `gather_run`."""
+        self._write("scatter_run", (*values, offsets), mask)
+
     def prefetch(self) -> None:
         """Hint that this address will be read soon, and written too unless it is `readonly`. It need not be valid."""
         self.address.kernel.effect("prefetch", (self.address,), self.dtype, False, not self.readonly)
 
-    def _read(self, op: str, operands: tuple[Value, ...], vector: bool, mask: Value | None) -> Value:
+    def _read(
+        self, op: str, operands: tuple[Value, ...], vector: bool, mask: Value | None, detail: Hashable = None
+    ) -> Value:
         k = self.address.kernel
         operands = (self.address, *operands, k.constant(True, DataType.BOOL) if mask is None else mask)
         if not self.readonly:
-            return k.effect(op, operands, self.dtype, vector)
+            return k.effect(op, operands, self.dtype, vector, detail)
         # The address is only known to be valid where this code runs, so a load leaves certain blocks only.
-        return k.pure(op, operands, self.dtype, vector, within=k.certain_block)
+        return k.pure(op, operands, self.dtype, vector, detail, within=k.certain_block)
 
     def _write(self, op: str, operands: tuple[Value, ...], mask: Value | None) -> None:
         k = self.address.kernel
@@ -348,7 +359,7 @@ class Kernel:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        """Run the block only if the scalar `condition` holds."""
+        """Run the block only if the scalar `condition` holds. A GPU takes a vector, if lanes do not meet there."""
         with self._nested(certain=False) as body:
             yield
         self.block.statements.append(Branch(condition, body))

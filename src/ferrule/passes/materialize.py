@@ -21,8 +21,7 @@ from ferrule.ir.views import Overlay
 # LLVM's code generation takes time that is quadratic in the length of a basic block.
 LARGEST_FORMULA = 250
 DEEPEST_FORMULA = 60
-CHEAP = 12  # Instructions that take no longer than storing a value and reading it back.
-CHEAP_WITHOUT_READS = 40  # The same for a formula that reads nothing large, such as a dropout mask.
+CHEAP_WITHOUT_READS = 40  # `Grid.cheap` for a formula that reads nothing large, such as a dropout mask.
 REREAD = 1.6  # A recomputed value may read this many times its own number of elements.
 
 
@@ -37,7 +36,7 @@ class Formula:
     """Whether it is the only use of a schedule's result, in whose place it could be stored for nothing."""
 
 
-def materialize(function: Function, placed: Iterable[Value], *, fuse: bool) -> set[Value]:
+def materialize(function: Function, placed: Iterable[Value], *, fuse: bool, cheap: int) -> set[Value]:
     """The values with their own formulas: those already `placed`, and more. Without `fuse`, all that compute."""
     own = {
         *placed,
@@ -80,11 +79,12 @@ def materialize(function: Function, placed: Iterable[Value], *, fuse: bool) -> s
         # An overlay's formula is evaluated all over its background, however little of that it covers.
         sparse = isinstance(value.op, Overlay) and dims.bound(value.size) >= 2 * dims.bound(value.operands[1].size)
         for _ in value.operands:
-            if measure(value).cost > (CHEAP if sparse else LARGEST_FORMULA):
+            if measure(value).cost > (cheap if sparse else LARGEST_FORMULA):
                 shorten(value)
         formula = formulas[value] = measure(value)
         if formula.depth > DEEPEST_FORMULA or (
-            not only_moves(value) and (not fuse or _worth_keeping(value, formula, uses[value], value in repeated))
+            not only_moves(value)
+            and (not fuse or _worth_keeping(value, formula, uses[value], value in repeated, cheap))
         ):
             own.add(narrow if fuse and (narrow := _before_widening(value)) else value)
             formulas[value] = measure(value)
@@ -117,10 +117,10 @@ def _count_uses(function: Function, own: set[Value]) -> tuple[Counter[Value], se
     return uses, repeated
 
 
-def _worth_keeping(value: Value, formula: Formula, uses: int, repeated: bool) -> bool:
+def _worth_keeping(value: Value, formula: Formula, uses: int, repeated: bool, cheap: int) -> bool:
     if not formula.sources:
         return (repeated or uses > 1) and formula.cost > CHEAP_WITHOUT_READS
     if repeated or uses == 1:
         return repeated
     read = sum(dims.bound(source.size) for source in formula.sources) / max(dims.bound(value.size), 1)
-    return formula.ends_epilogue or read > REREAD or formula.cost > (CHEAP if read > 0.1 else CHEAP_WITHOUT_READS)
+    return formula.ends_epilogue or read > REREAD or formula.cost > (cheap if read > 0.1 else CHEAP_WITHOUT_READS)

@@ -76,7 +76,7 @@ def run_passes(
 
     fusing = Optimization.FUSE not in disabled
     placement = place(function)
-    own = materialize(function, placement.layouts, fuse=fusing)
+    own = materialize(function, placement.layouts, fuse=fusing, cheap=compiler.grid.cheap)
     definitions = define(
         function, own, placement, prepare=Optimization.PREPARE not in disabled, turns_tiles=compiler.grid.turns_tiles
     )

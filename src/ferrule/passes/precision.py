@@ -37,7 +37,7 @@ def narrow_operands(value: Value, precision: Precision) -> Value | None:
     """
     if not _is_wide_product(value):
         return None
-    first, second = map(_widened_from, value.operands)
+    first, second = map(widened_from, value.operands)
     if first and first is second:
         return value.op(*map(unconverted, value.operands))
     if precision in NARROW_TYPES:
@@ -72,7 +72,7 @@ def narrow_activations(function: Function) -> Function:
                 new[value] = cast(narrow, WIDE)
             else:
                 new[value] = Value(value.op, tuple(operands))
-                if value in between and not _widened_from(new[value]):
+                if value in between and not widened_from(new[value]):
                     narrow = cast(new[value], dtype)
                     new[value] = cast(Keep()(narrow) if value in factors else narrow, WIDE)
     return function.with_results(new.__getitem__)
@@ -82,7 +82,7 @@ def _is_wide_product(value: Value) -> bool:
     return isinstance(value.op, Product) and value.operands[0].dtype is WIDE
 
 
-def _widened_from(x: Value) -> DataType | None:
+def widened_from(x: Value) -> DataType | None:
     """The 16-bit float type of which the float32 `x` is a widened view, if any."""
     source = source_of(x)
     is_widened = source.op == Cast(WIDE) and source.operands[0].dtype in NARROW_TYPES.values()
@@ -90,11 +90,11 @@ def _widened_from(x: Value) -> DataType | None:
 
 
 def _narrowed(x: Value, dtype: DataType) -> Value:
-    return unconverted(x) if _widened_from(x) is dtype else converted(x, partial(cast, dtype=dtype))
+    return unconverted(x) if widened_from(x) is dtype else converted(x, partial(cast, dtype=dtype))
 
 
 def _is_parameter(x: Value, function: Function) -> bool:
-    source = source_of(unconverted(x) if _widened_from(x) else x)
+    source = source_of(unconverted(x) if widened_from(x) else x)
     return isinstance(source.op, State) and source.op.index in function.parameters
 
 

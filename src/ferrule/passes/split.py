@@ -27,6 +27,7 @@ def split_reductions(function: Function, grid: Grid) -> Function:
         abreast = min(results, grid.lanes * grid.vectors) if in_lanes else 1
         shortest = max(SHORTEST_RUN, grid.task_elements // abreast) * (1 if in_lanes else grid.vectors)
         run = min(LONGEST_RUN, max(shortest, terms * math.ceil(results / abreast) // grid.tasks))
+        run *= grid.sharers if in_lanes and not dims.is_open(x.size) else 1
         if terms < 4 * run:
             return None
         for first, axis in enumerate(op.axes):

@@ -147,6 +147,8 @@ class _Generator:
         buffers += [memory.workspaces[group]] if group in memory.workspaces else []
         launch, earlier = self._made.get(key) or self._made.setdefault(key, (self._generate(group, memory), buffers))
         moved = dict(zip(earlier, buffers, strict=True))
+        parts = (x for x in launch.buffers if x not in moved)  # Of the workspace.
+        moved |= {x: buffers[-1].part(x.offset - earlier[-1].offset, x.nbytes) for x in parts}
         values = (group.scheduled, *(store.tensor for store in group.stores))
         layer = next((value.origin for value in values if value and value.origin), "")
         return replace(
@@ -158,7 +160,8 @@ class _Generator:
         )
 
     def _generate(self, group: Group, memory: Memory) -> Launch:
-        launch, source = self._compiler.generate(group, memory.buffers, memory.workspaces.get(group))
+        workspace = memory.workspaces.get(group)
+        launch, source = self._compiler.generate(group, memory.buffers, workspace, self._settings.disabled)
         if source is not None and launch.routine not in self._routines:
             self._routines.add(launch.routine)
             self._sources.append(source)

@@ -52,7 +52,8 @@ class DirectPlan:
     def __init__(
         self, function: Function, backend: Backend, threads: int, settings: Settings, stored: Sequence[int] = ()
     ) -> None:
-        settings = replace(settings, disabled=settings.disabled | {Optimization.PREPARE})
+        # A caller's arrays may start anywhere.
+        settings = replace(settings, disabled=settings.disabled | {Optimization.PREPARE, Optimization.ALIGN})
         self.program = compile_function(function, {}, backend.compiler, settings)
         # No memory is set aside for what the caller brings.
         self._loaded = backend.load(replace(self.program, input_bytes=(), output_bytes=()), threads)

@@ -62,6 +62,10 @@ class Grid:
     """An arena up to this size reuses nothing, so that independent launches can overlap."""
     prefetches: bool = False
     """Whether it pays to ask ahead for memory that will be read out of order."""
+    sharers: int = 1
+    """About how many groups of a task's lanes can share the terms of adjacent totals, if their number has a bound."""
+    cheap: int = 12
+    """Instructions that take no longer than storing a value and reading it back."""
     native_halves: tuple[DataType, ...] = ()
     """The 16-bit floats that it has instructions to convert to and from."""
 
@@ -83,7 +87,7 @@ class Compiler(Protocol):
         """Memory that the launch of `group` needs for itself while it runs."""
 
     def generate(
-        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None
+        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None, disabled: frozenset[Optimization]
     ) -> tuple[Launch, str | None]:
         """The launch that computes `group`, and the source of its kernel unless it calls a library."""
 

@@ -82,6 +82,8 @@ class Launch:
     settings: Mapping[str, Any] | None = None
     starts_early: bool = False
     """Whether the kernel itself waits for the launches that it depends on, and so may start before they end."""
+    lanes: int = 0
+    """Those of a task, on a device where kernels differ in that."""
     layer: str = ""
     """The first of the layers that it serves."""
     kind: str = ""

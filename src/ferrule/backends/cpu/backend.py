@@ -66,7 +66,9 @@ class CpuCompiler:
     def workspace_bytes(self, group: Group) -> int:
         return 0
 
-    def generate(self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None) -> tuple[Launch, str]:
+    def generate(
+        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None, disabled: frozenset[Optimization]
+    ) -> tuple[Launch, str]:
         frame = Frame(group, buffers, self.grid)
         return frame.finish(*trace_group(frame, self.schedules), partial(emit, target=self.target))
 

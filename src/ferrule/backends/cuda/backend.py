@@ -7,18 +7,24 @@ from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda.compiler import CudaCompiler
 from ferrule.backends.cuda.context import Context, checked
-from ferrule.backends.cuda.convolution import Cudnn
+from ferrule.backends.cuda.convolution import CudnnConvolution
 from ferrule.backends.cuda.cublas import Cublas
+from ferrule.backends.cuda.cudnn import Cudnn
 from ferrule.backends.cuda.exchange import Exchange
 from ferrule.backends.cuda.launcher import LoadedProgram
 from ferrule.backends.cuda.memory import Allocation
+from ferrule.backends.cuda.sdpa import CudnnAttention
 from ferrule.backends.cuda.staging import PinnedStage
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, DeviceArray
 from ferrule.target.collective import Collective
 from ferrule.target.program import Program
 
-LIBRARIES: dict[str, type[Cublas | Cudnn]] = {"cublaslt": Cublas, "cudnn": Cudnn}
+LIBRARIES: dict[str, type[Cublas | Cudnn]] = {
+    "cublaslt": Cublas,
+    "cudnn": CudnnConvolution,
+    "cudnn_attention": CudnnAttention,
+}
 
 
 class CudaBackend:

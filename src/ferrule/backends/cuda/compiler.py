@@ -1,26 +1,35 @@
 """The half of the CUDA back end that makes programs, and needs no GPU."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import repeat
 
-from ferrule.backends.cuda import nvrtc, transfer
+from ferrule.backends.cuda import calls, nvrtc, transfer
+from ferrule.backends.cuda.blocks import BlockSchedule
 from ferrule.backends.cuda.dots import Dots, trace_dots
-from ferrule.backends.cuda.emitter import EARLY_STARTS, LANES, emit
+from ferrule.backends.cuda.emitter import EARLY_STARTS, LANES, PRELUDE, emit
 from ferrule.backends.cuda.legalize import legalize
-from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
+from ferrule.backends.cuda.library import MEBIBYTE
 from ferrule.backends.cuda.outers import Outers, trace_outers
 from ferrule.backends.cuda.quantized import PackedDots, PackedDotsSchedule
+from ferrule.backends.cuda.teams import form_teams, suits_teams
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
+from ferrule.ir.cached_attention import AttendOneByOne
 from ferrule.ir.groups import Group
+from ferrule.ir.updating import WriteSlice
 from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
 from ferrule.target.program import Buffer, Launch
 
 SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers, PackedDots: PackedDotsSchedule.trace}
+UNIT = 2**16  # Characters that are compiled together. Starting NVRTC takes as long as several small kernels do.
+BRIEF = 2**20  # Elements up to which starting a kernel takes about as long as running it.
 
 
 class CudaCompiler:
@@ -34,6 +43,8 @@ class CudaCompiler:
         strided_cost=LANES,
         turns_tiles=False,
         narrow_indices=True,
+        sharers=16,
+        cheap=40,
         spare_bytes=96 * MEBIBYTE,
         native_halves=(DataType.FLOAT16, DataType.BFLOAT16),
     )
@@ -47,24 +58,40 @@ class CudaCompiler:
         return legalize(value, precision, disabled)
 
     def workspace_bytes(self, group: Group) -> int:
-        y = group.scheduled
-        return y.op.workspace_bytes(y) if y and isinstance(y.op, LibraryCall) else 0
+        return calls.workspace_bytes(group) if calls.is_call(group) else 0
 
     def generate(
-        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None
+        self, group: Group, buffers: Mapping[Value, Buffer], workspace: Buffer | None, disabled: frozenset[Optimization]
     ) -> tuple[Launch, str | None]:
-        y = group.scheduled
-        if y and isinstance(y.op, LibraryCall) and workspace:
-            settings, sizes = y.op.arguments(y)
-            arguments = (*(buffers[read.tensor] for read in group.operands), buffers[y], workspace)
-            return Launch(
-                y.op.routine, group.label, arguments, 2, sizes, 1, dims.bound(y.op.work(y)), 0, settings
-            ), None
-        frame = Frame(group, buffers, self.grid)
-        return frame.finish(*trace_group(frame, SCHEDULES), emit)
+        if calls.is_call(group) and workspace:
+            return calls.launch(group, buffers, workspace), None
+        plan = form_teams(group, self.grid, aligned=Optimization.ALIGN not in disabled) if suits_teams(group) else None
+        frame = Frame(group, buffers, replace(self.grid, lanes=plan.threads) if plan else self.grid)
+        if _starts_early(group):
+            frame.kernel.await_sources()
+        tasks, work = BlockSchedule(frame, plan).trace() if plan else trace_group(frame, SCHEDULES)
+        launch, source = frame.finish(tasks, work, emit)
+        return replace(launch, lanes=frame.kernel.lanes), source
 
-    def units(self, sources: Iterable[str]) -> list[str]:
-        return ["\n".join([transfer.SOURCE, *sources])]  # Starting NVRTC takes as long as several kernels do.
+    def units(self, sources: Iterable[str]) -> Iterator[str]:
+        unit = PRELUDE + transfer.SOURCE
+        for source in sources:
+            if len(unit) > UNIT:
+                yield unit
+                unit = PRELUDE
+            unit += source
+        yield unit
 
     def compile(self, units: Iterable[str]) -> list[bytes]:
-        return [nvrtc.compile_cubin(unit, self.architecture) for unit in units]
+        pool = ThreadPoolExecutor()  # NVRTC lets go of the GIL.
+        try:
+            return list(pool.map(nvrtc.compile_cubin, units, repeat(self.architecture)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _starts_early(group: Group) -> bool:
+    """It then cannot read through the cache for constant memory, which matters more to a long kernel."""
+    op = group.scheduled and group.scheduled.op
+    brief = dims.at_most(dims.product(group.shape), BRIEF)
+    return brief and (op is None or isinstance(op, AttendOneByOne | WriteSlice))

@@ -16,6 +16,7 @@ from ferrule.target.program import ALIGNMENT
 TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 SINGLE, DOUBLE, TF32 = 68, 70, 77  # Codes of the arithmetic.
 TRANSPOSE_A, TRANSPOSE_B = 3, 4
+EPILOGUE, BIAS_POINTER, ADD_BIAS = 7, 8, 4
 BATCH_COUNT, BATCH_STRIDE = 5, 6
 WORKSPACE_BYTES, ALIGNMENTS = 1, (5, 6, 7, 8)
 REDUCTIONS, IN_COMPUTE_TYPE = 3, 2  # How the parts of a split sum may be added up.
@@ -49,18 +50,22 @@ class Cublas:
         descriptor = c_void_p()
         self.call(f"{kind}Create", byref(descriptor), *arguments)
         finalize(owner, self.call, f"{kind}Destroy", descriptor)
+        self.set(kind, descriptor, attributes)
+        return descriptor
+
+    def set(self, kind: str, descriptor: c_void_p, attributes: dict[int, Any]) -> None:
         for number, value in attributes.items():
             self.call(f"{kind}SetAttribute", descriptor, number, byref(value), c_size_t(ctypes.sizeof(value)))
-        return descriptor
 
     def plan(
         self, addresses: Sequence[int], workspace_bytes: int, sizes: Sequence[int], **settings: Any
     ) -> Callable[[], None]:
         """What queues the product of a launch on the stream."""
-        a, b, result, workspace = map(c_void_p, addresses)
-        product = self._product(self, *sizes, workspace_bytes, math.gcd(ALIGNMENT, *addresses), **settings)
+        a, b, *bias, result, workspace = map(c_void_p, addresses)
+        product = self._product(self, *sizes, workspace_bytes, math.gcd(ALIGNMENT, *addresses), bool(bias), **settings)
 
         def queue(choice: _Heuristic) -> None:
+            self.set("MatmulDesc", product.operation, dict(zip([BIAS_POINTER], bias, strict=False)))
             # The library is column-major, where this product is the transposed one, with `b` first.
             factors = byref(product.one), b, product.b, a, product.a, byref(product.zero)
             rest = byref(choice), workspace, c_size_t(workspace_bytes), c_void_p(int(self._context.capture_stream))
@@ -86,6 +91,7 @@ class _Product:
         depth: int,
         workspace_bytes: int,
         alignment: int,
+        biased: bool,
         *,
         operands: str,
         result: str,
@@ -106,7 +112,8 @@ class _Product:
             )
 
         turns = {TRANSPOSE_A: c_int(transpose_b), TRANSPOSE_B: c_int(transpose_a)}
-        self.operation = cublas.create(self, "MatmulDesc", (arithmetic, TYPES[sums]), turns)
+        epilogue = {EPILOGUE: c_uint32(ADD_BIAS)} if biased else {}
+        self.operation = cublas.create(self, "MatmulDesc", (arithmetic, TYPES[sums]), turns | epilogue)
         self.a = layout(operands, depth, rows) if transpose_a else layout(operands, rows, depth)
         self.b = layout(operands, columns, depth) if transpose_b else layout(operands, depth, columns)
         self.result = layout(result, rows, columns)

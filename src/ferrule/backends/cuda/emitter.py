@@ -1,7 +1,8 @@
-"""Printing a traced kernel as CUDA C. A task is a warp: a vector has one element in each of its threads,
-and a scalar is the same in all of them."""
+"""Printing a traced kernel as CUDA C. A task is a warp, or a whole block if it has more lanes: a vector has one element
+in each of its threads, and a scalar is the same in all of them."""
 
 import struct
+from collections.abc import Sequence
 from itertools import count
 
 from ferrule.codegen.frame import NAME
@@ -9,8 +10,7 @@ from ferrule.core.dtypes import DataType, Number
 from ferrule.lang.kernel import Block, Branch, Kernel, Loop, Value, Variable
 
 LANES = 32
-WARPS = 4
-"""Tasks in a thread block."""
+WARPS = 4  # Of a block whose tasks are warps.
 
 EARLY_STARTS = 90
 """The first architecture on which a kernel can start before those that it depends on have ended."""
@@ -46,7 +46,19 @@ OPERATORS = {
     "less_equal": "<=",
 }
 WRAPPING = frozenset({"add", "subtract", "multiply", "left_shift"})  # C leaves their signed overflow undefined.
-FUNCTIONS = {"absolute": "fabs", "remainder": "fmod"}
+FUNCTIONS = {"absolute": "fabs", "remainder": "fmod", "quick_exp": "__exp", "quick_divide": "__fdivide"}
+HALVES = {DataType.BFLOAT16: "bf16", DataType.FLOAT16: "f16"}
+
+PRELUDE = "".join(
+    f"__device__ __forceinline__ unsigned {half}_pair(float low, float high) {{\n"
+    f'  unsigned pair; asm("cvt.rn.{half}x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;\n}}\n'
+    for half in HALVES.values()
+)
+"""What kernels call. Rounding two floats at a time is four times as fast as rounding one."""
+
+
+def tasks_in_a_block(lanes: int) -> int:
+    return WARPS if lanes == LANES else 1
 
 
 def emit(kernel: Kernel) -> str:
@@ -84,22 +96,23 @@ class _Printer:
         self.numbers = count()
 
     def text(self) -> str:
-        kernel = self.kernel
+        kernel, lanes = self.kernel, self.kernel.lanes
+        tasks = tasks_in_a_block(lanes)
         unaliased = "" if kernel.starts_early else "__restrict__ "  # That would let a load move ahead of the wait.
         parameters = [
             f"{'const ' * pointer.readonly}{TYPES[pointer.dtype]}* {unaliased}pointer{number}"
             for number, pointer in enumerate(kernel.pointers)
         ]
         parameters += [f"long long size{number}" for number in range(len(kernel.sizes))]
-        scratch = [f"  __shared__ __align__(16) char scratch[{WARPS}][{kernel.scratch_bytes}];"]
+        scratch = [f"  __shared__ __align__(16) char scratch[{tasks}][{kernel.scratch_bytes}];"]
         self.block(kernel.body)
         return "\n".join(
             [
-                f'extern "C" __global__ void __launch_bounds__({WARPS * LANES}) {NAME}(',
+                f'extern "C" __global__ void __launch_bounds__({tasks * lanes}) {NAME}(',
                 f"    {', '.join(parameters)}, long long tasks) {{",
                 *(scratch if kernel.scratch_bytes else []),
-                f"  const int lane = threadIdx.x % {LANES}, warp = threadIdx.x / {LANES};",
-                f"  const long long task = blockIdx.x * {WARPS}ll + warp;",
+                f"  const int lane = threadIdx.x % {lanes}, own = {f'threadIdx.x / {lanes}' if tasks > 1 else 0};",
+                f"  const long long task = blockIdx.x * {tasks}ll + own;",
                 "  if (task >= tasks) return;",
                 *self.lines,
                 "}\n",
@@ -146,12 +159,18 @@ class _Printer:
                 wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
                 return f"\n#if __CUDA_ARCH__ >= {10 * EARLY_STARTS}\n  {wait}\n#endif"
             case "fence":
-                return "__syncwarp();"
+                return "__syncwarp();" if self.kernel.lanes == LANES else "__syncthreads();"
+            case "gather_run":
+                (pointer, offset, mask), words = operands, f"uint{value.detail * value.dtype.itemsize // 4}"
+                return f"const {words} {self.fresh(value)} = {mask} ? *({words}*)({pointer} + {offset}) : {words}{{}};"
+            case "scatter_run":
+                (pointer, *_, offset, mask), count = operands, 4 // value.dtype.itemsize
+                members = value.operands[1:-2]
+                words = [self.word(members[at : at + count]) for at in range(0, len(members), count)]
+                run = f"uint{len(words)}"
+                return f"if ({mask}) *({run}*)({pointer} + {offset}) = {run}{{{', '.join(words)}}};"
             case "prefetch":
                 return f'asm volatile("prefetch.L2 [%0];" :: "l"({operands[0]}));'
-            case "narrow":
-                name, half = self.fresh(value), "bf16" if value.detail is DataType.BFLOAT16 else "f16"
-                return f'{kind} {name}; asm("cvt.rn.{half}.f32 %0, %1;" : "=h"({name}) : "f"({operands[0]}));'
             case "widen":
                 name = self.fresh(value)
                 return f'{kind} {name}; asm("cvt.f32.f16 %0, %1;" : "=f"({name}) : "h"({operands[0]}));'
@@ -168,12 +187,22 @@ class _Printer:
             case "pointer":
                 return f"auto {self.fresh(value)} = pointer{value.detail};"
             case "scratch":
-                return f"auto {self.fresh(value)} = ({kind}*)(scratch[warp] + {value.detail});"
+                return f"auto {self.fresh(value)} = ({kind}*)(scratch[own] + {value.detail});"
             case "retype":
                 return f"auto {self.fresh(value)} = ({kind}*){operands[0]};"
             case "offset":
                 return f"auto {self.fresh(value)} = {operands[0]} + {operands[1]};"
         return f"const {kind} {self.fresh(value)} = {self.expression(value, operands)};"
+
+    def word(self, members: Sequence[Value]) -> str:
+        """The 32 bits that `members` fill, the first of them lowest."""
+        dtype, names = members[0].dtype, [self.name(x) for x in members]
+        if all(x.op == "narrow" for x in members):
+            return f"{HALVES[members[0].detail]}_pair({', '.join(self.name(x.operands[0]) for x in members)})"
+        if len(members) == 1:
+            return _reinterpret(names[0], dtype, DataType.UINT32)
+        bits = 8 * dtype.itemsize
+        return " | ".join(f"({name} & {2**bits - 1}u) << {bits * number}" for number, name in enumerate(names))
 
     def place(self, value: Value, spacing: list[str]) -> str:
         """The offset of this thread's element in a load or store."""
@@ -194,6 +223,11 @@ class _Printer:
             case "load" | "load_strided" | "gather":
                 pointer, *spacing, mask = operands
                 return f"{mask} ? {pointer}[{self.place(value, spacing)}] : 0"
+            case "member":
+                word, byte = divmod(value.detail * value.dtype.itemsize, 4)
+                return _reinterpret(f"({operands[0]}.{'xyzw'[word]} >> {8 * byte})", DataType.UINT32, value.dtype)
+            case "narrow":
+                return f"{HALVES[value.detail]}_pair(0, {operands[0]}) >> 16"
             case "splat" | "cast":
                 return f"({TYPES[value.dtype]}){operands[0]}"
             case "bitcast":

@@ -17,7 +17,7 @@ from cuda.bindings import driver as cu
 from ferrule.backends.cuda import transfer
 from ferrule.backends.cuda.capture import CapturedGraph, Command, in_a_row
 from ferrule.backends.cuda.context import checked
-from ferrule.backends.cuda.emitter import LANES, WARPS
+from ferrule.backends.cuda.emitter import tasks_in_a_block
 from ferrule.backends.cuda.exchange import Relay, replayable
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core import dims
@@ -64,10 +64,14 @@ class LoadedProgram:
 
         # Entry 0 is the address of the host's copy of the table. The status lands just before that copy.
         self._entries = {slot: number for number, slot in enumerate(sizes, start=1)}
+        self._modules: dict[str, Any] = {}
+        routines = {transfer.KERNEL, *(launch.routine for launch in program.launches if launch.settings is None)}
         words = 2 * (len(sizes) // 2 + 1)
         with self.context:
-            self._module = checked(cu.cuModuleLoadData(b"".join(program.code)))
-            self._releases.append(partial(cu.cuModuleUnload, self._module))
+            for code in program.code:
+                module = checked(cu.cuModuleLoadData(code))
+                self._releases.append(partial(cu.cuModuleUnload, module))
+                self._modules |= {name: module for name in routines if name.encode() in code}
             pinned = int(checked(cu.cuMemAllocHost(STATUS_BYTES + 8 * words)))
             self._releases.append(partial(cu.cuMemFreeHost, pinned))
         ctypes.memset(pinned, 0, STATUS_BYTES + 8 * words)
@@ -115,10 +119,11 @@ class LoadedProgram:
         numbers = [dims.evaluate(size, sizes) for size in launch.sizes]
         queue: Callable[[], object]
         if launch.settings is None:
-            tasks = dims.evaluate(launch.tasks, sizes)
-            blocks = max(math.ceil(tasks / WARPS), 1)
-            early = launch.starts_early and self.backend.compiler.starts_early
-            queue = partial(self._launch, launch.routine, blocks, WARPS * LANES, (*addresses, *numbers, tasks), early)
+            tasks, together = dims.evaluate(launch.tasks, sizes), tasks_in_a_block(launch.lanes)
+            blocks, threads = max(math.ceil(tasks / together), 1), together * launch.lanes
+            # Without a task nothing would wait, and later launches count on this one to have waited.
+            early = launch.starts_early and tasks > 0 and self.backend.compiler.starts_early
+            queue = partial(self._launch, launch.routine, blocks, threads, (*addresses, *numbers, tasks), early)
         elif launch.routine == ALL_REDUCE:
             assert self.backend.exchange
             queue = self.backend.exchange.sum(addresses[0], launch.buffers[0].nbytes, **launch.settings)
@@ -130,7 +135,7 @@ class LoadedProgram:
         return Command(queue, launch.buffers, launch.writes)
 
     def _launch(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...], early: bool = False) -> None:
-        kernel = checked(cu.cuModuleGetFunction(self._module, name.encode()))
+        kernel = checked(cu.cuModuleGetFunction(self._modules[name], name.encode()))
         parameters = arguments, (ctypes.c_longlong,) * len(arguments)
         stream = self.context.capture_stream
         if early:

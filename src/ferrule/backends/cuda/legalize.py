@@ -3,25 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ferrule.backends.cuda.attention import fused_attention
 from ferrule.backends.cuda.dots import Dots
 from ferrule.backends.cuda.emitter import LANES
+from ferrule.backends.cuda.halves import for_halves
 from ferrule.backends.cuda.library import Arithmetic, Conv, Gemm
 from ferrule.backends.cuda.outers import Outers
 from ferrule.backends.cuda.quantized import packed_dots
 from ferrule.core import dims
+from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.ir.attention import Attention
 from ferrule.ir.cached_attention import attend_one_by_one, cached_operands
+from ferrule.ir.composite import GradientOf
 from ferrule.ir.convolution import Convolution, Convolving, ImageGradient, WeightGradient
+from ferrule.ir.elementwise import cast
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.products import unconverted, widened
 from ferrule.ir.quantized_product import QuantizedMatMul
+from ferrule.ir.reductions import total
 from ferrule.ir.value import Value
 from ferrule.ir.views import Transpose, move_axis, reshape, squeeze
 from ferrule.ir.windows import Slide, padded, unpadded
+from ferrule.passes.precision import NARROW_TYPES
 
 # Multiply-adds, and elements, up to which a generated kernel beats a library's: a schedule's, or the decomposition's.
 SMALL_PRODUCT, SMALL_RESULT, TINY_PRODUCT = 2**26, 2**19, 2**20
@@ -40,13 +47,15 @@ def legalize(value: Value, precision: Precision, disabled: frozenset[Optimizatio
             return _matmul(value, precision, races)
         case Attention(scale) if dims.at_most(value.shape[3], FEW_QUERIES) and (operands := cached_operands(value)):
             return attend_one_by_one(scale, operands, ATTENDING_WARPS)
+        case Attention() | GradientOf(Attention()):
+            return fused_attention(value, precision, races)
         case QuantizedMatMul() as op:
             return packed_dots(op, value.operands[0], value.operands[1:])
         case Transpose((1, 0)):
             return _transposed(value.operands[0])
         case Convolving() as op if working_type(value.dtype) is DataType.FLOAT32 and not op.is_depthwise(value):
-            return _convolve(op, *_for_cudnn(op, value, precision, races))
-    return None
+            return _pointwise(op, value) or cast(_convolve(op, *_for_cudnn(op, value, precision, races)), value.dtype)
+    return for_halves(value, precision)
 
 
 def _transposed(y: Value) -> Value | None:
@@ -64,18 +73,40 @@ def _for_library(y: Value, precision: Precision, races: bool) -> tuple[Arithmeti
 
 
 def _for_cudnn(op: Convolving, y: Value, precision: Precision, races: bool) -> tuple[Arithmetic, Sequence[Value]]:
-    """Few of its engines give float32 from 16-bit operands, and those for a weight's gradient are slow. TF32 holds
-    any 16-bit float exactly, and serves instead."""
+    """Few of its engines give float32 from 16-bit operands, and those for a weight's gradient are slow. So a large
+    such gradient is rounded. For the rest TF32 serves, which holds any 16-bit float exactly."""
     aligned = op.groups == 1 and all(x.shape[1] % ALIGNED == 0 for x in (y, y.operands[0]))
     if y.dtype is y.operands[0].dtype or (aligned and not isinstance(op, WeightGradient)):
         return _for_library(y, precision, races)
+    if isinstance(op, WeightGradient) and precision in NARROW_TYPES and dims.bound(y.size * _terms(y)) > SMALL_PRODUCT:
+        return Arithmetic(y.operands[0].dtype, tf32=False, races=races), y.operands
     return Arithmetic(y.dtype, tf32=True, races=races), list(map(widened, y.operands))
+
+
+def _terms(gradient: Value) -> Dim:
+    """Of each element of a convolution's weight gradient."""
+    dy = gradient.operands[1]
+    return dy.shape[0] * dims.product(dy.shape[2:])
+
+
+def _pointwise(op: Convolving, y: Value) -> Value | None:
+    """The gradient of a 16-bit weight whose window is one pixel, as a product of matrices, which gives float32."""
+    unit = all((s.size, s.stride, s.before, s.count) == (1, 1, 0, s.extent) for s in op.slides)
+    if not (isinstance(op, WeightGradient) and unit and op.groups == 1 and y.operands[0].dtype.itemsize == 2):
+        return None
+    x, dy = (reshape(Place()(move_axis(x, 1, -1)), (_terms(y), x.shape[1])) for x in y.operands)
+    return reshape(MatMul(rounds=op.rounds)(swap(dy), x), y.shape)
 
 
 def _matmul(y: Value, precision: Precision, races: bool) -> Value | None:
     a, b = y.operands
     arithmetic, operands = _for_library(y, precision, races)
     results, depth = dims.bound(y.size), dims.bound(a.shape[-1])
+    if a.ndim == 2 and a.shape[0] == 1 and depth >= LANES and y.dtype is working_type(y.dtype):
+        # A sum along each row of the weights. It fuses with its neighbours, and with other such sums.
+        return reshape(total(widened(Place()(a)) * widened(Place()(swap(b))), [1]), y.shape)
+    if a.ndim == 2 and a.shape[0] == 1 and depth >= LANES:
+        return None
     on_tensor_cores = arithmetic.tf32 or (a.dtype.itemsize == 2 and dims.bound(a.shape[-2]) > FEW_ROWS)
     most = SMALL_NARROW_PRODUCT if on_tensor_cores else SMALL_PRODUCT
     small = a.ndim == 2 and results * depth <= most and results <= SMALL_RESULT

@@ -1,4 +1,4 @@
-"""The primitives that are calls of NVIDIA's libraries. Their operands and results are dense and row-major."""
+"""The primitives that are calls of NVIDIA's libraries. Their results are dense and row-major."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +44,8 @@ def _bytes_touched(y: Value) -> int:
 
 @dataclass(frozen=True)
 class Gemm(LibraryCall):
-    """The product of two batches of matrices, each of which may be given transposed."""
+    """The product of two batches of matrices, each of which may be given transposed. A third operand is a bias,
+    with a number of the result's type for each column."""
 
     transpose_a: bool
     transpose_b: bool
@@ -52,12 +53,15 @@ class Gemm(LibraryCall):
 
     routine = "cublaslt"
 
-    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+    def infer(self, a: TensorType, b: TensorType, *bias: TensorType) -> TensorType:
         rows, columns = a.shape[-1 if self.transpose_a else -2], b.shape[-2 if self.transpose_b else -1]
         return TensorType((*a.shape[:-2], rows, columns), self.arithmetic.result)
 
     def _depth(self, y: Value) -> Dim:
         return y.operands[0].shape[-2 if self.transpose_a else -1]
+
+    def has_terms(self, y: Value) -> bool:
+        return dims.at_most(1, self._depth(y))
 
     def work(self, y: Value) -> Dim:
         return y.size * self._depth(y)

@@ -1,0 +1,153 @@
+"""The schedule of element-wise work and reductions on a GPU, where their sizes have bounds.
+
+A task is a whole block of threads, so lanes are its threads. `teams.py` says what each does. The order of every sum
+follows from that alone, and there are no atomics.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, reduce
+
+from ferrule.backends.cuda import runs
+from ferrule.backends.cuda.emitter import LANES
+from ferrule.backends.cuda.runs import Run
+from ferrule.backends.cuda.teams import Teams, positions
+from ferrule.codegen.frame import Frame, Spot
+from ferrule.codegen.stages import stages
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Symbol
+from ferrule.core.dtypes import DataType
+from ferrule.ir.elements import Element, Total, walk
+from ferrule.ir.groups import Store
+from ferrule.lang.kernel import Pointer, Value, Variable
+
+RADIX = 4  # Warps whose partial totals meet in one round through shared memory.
+
+Row = Mapping[Element, Value]
+
+
+class BlockSchedule:
+    def __init__(self, frame: Frame, plan: Teams) -> None:
+        self.frame, self.plan, self.k, self.indexer = frame, plan, frame.kernel, frame.indexer
+        self.stores, self.lane = frame.group.stores, frame.indexer.lane.dim
+        self.spacing = 1 if plan.along_terms else plan.teams
+        """Lanes from one member of a team to the next."""
+        self.member = self.lane // self.spacing % plan.members
+        self.team = self.lane // plan.members if plan.along_terms else self.lane % plan.teams
+        self.abreast = 1 if plan.along_terms else plan.run
+        """Results that a team owns."""
+
+    def trace(self) -> tuple[Dim, Dim]:
+        """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
+        plan, group = self.plan, self.frame.group
+        turns = 1 if plan.reduced else plan.unrolled
+        tasks = dims.ceildiv(positions(plan.kept), turns * plan.teams)
+        (task,) = self.indexer.task([tasks])
+        results = [(task * turns + turn) * plan.teams + self.team for turn in range(turns)]
+        with self.frame.guarded():
+            if plan.reduced or any(store.per_total for store in self.stores):
+                for result in results:
+                    self._reduce(result)
+            else:
+                self._compute(self.stores, [], [self._run(result, 0, [{}] * plan.run) for result in results])
+        return tasks, dims.product(group.shape) * max(group.cost, 1)
+
+    def _run(self, result: Dim, term: Dim, known: Sequence[Row]) -> Run:
+        """A spot for each of `known`, from those row-major positions among the kept and the reduced axes on.
+
+        Beyond the end they repeat the last, so that only what has an effect needs their guards.
+        """
+        plan, guards, wanted, limits = self.plan, list[Dim](), dict[Symbol, Dim](), dict[Symbol, Dim]()
+        for axes, position in ((plan.kept, result), (plan.reduced, term)):
+            guards.append(positions(axes) - 1 - position)
+            for axis, at in zip(axes, dims.unravel(position, [axis.count for axis in axes]), strict=True):
+                if axis.symbol in wanted:  # It has been cut into blocks, of which the last may be short.
+                    guards.append(axis.limit - 1 - wanted[axis.symbol] - at * axis.step)
+                wanted[axis.symbol], limits[axis.symbol] = wanted.get(axis.symbol, 0) + at * axis.step, axis.limit
+        place: dict[Symbol, Dim] = dict.fromkeys(filter(None, map(dims.as_symbol, self.frame.group.index)), 0)
+        for symbol, at in wanted.items():
+            inside = self.indexer.bind(self.indexer.value(dims.minimum(at, limits[symbol] - 1)), limits[symbol])
+            place[symbol] = inside * (plan.run if symbol == plan.inner else 1)
+        first = Spot(place, tuple(guards))
+        return [(first.moved(plan.inner, n) if plan.inner else first).knowing(row) for n, row in enumerate(known)]
+
+    def _compute(self, stores: Sequence[Store], terms: Sequence[Element], some: Sequence[Run]) -> list[list[Row]]:
+        """Write `stores`, and return `terms` at each spot. All is read first, as a store may overwrite its source."""
+        frame, elements = self.frame, [*(store.element for store in stores), *terms]
+        fetched = [runs.fetch(frame, elements, [Spot(spot.place, (), spot.known) for spot in run]) for run in some]
+        values: list[list[Row]] = [
+            [dict(zip(elements, frame.evaluate(elements, spot), strict=True)) for spot in run] for run in fetched
+        ]
+        for run, rows in zip(some, values, strict=True):
+            runs.write(frame, stores, run, rows, self.indexer.mask(run[0].guards))
+        return values
+
+    def _reduce(self, result: Dim) -> None:
+        known: list[Row] = [{}] * self.abreast
+        for totals, stores in stages(self.stores):
+            if totals or stores:
+                found = self._one_pass(result, known * (self.plan.run // self.abreast), totals, stores)
+                known = [{**old, **new} for old, new in zip(known, found, strict=True)]
+        if self.plan.members > 1:
+            self.k.fence()  # The other members may still be reading a state that is about to change.
+        run = [Spot(spot.place, (*spot.guards, -self.member), spot.known) for spot in self._run(result, 0, known)]
+        self._compute([store for store in self.stores if store.per_total], [], [run])
+
+    def _one_pass(self, result: Dim, known: Sequence[Row], totals: list[Total], stores: list[Store]) -> list[Row]:
+        """Write `stores` and sum up `totals`, which are returned for each result of the team."""
+        plan, indexer = self.plan, self.indexer
+        sums = {
+            total: [Variable(self.k.constant(total.identity, total.dtype, vector=True)) for _ in range(self.abreast)]
+            for total in totals
+        }
+
+        def take(steps: Sequence[Dim]) -> None:
+            some = [self._run(result, step * plan.members + self.member, known) for step in steps]
+            for run, rows in zip(some, self._compute(stores, [total.term for total in totals], some), strict=True):
+                valid = indexer.mask(run[0].guards[1:])  # A team beyond the last result writes nothing.
+                for total, variables in sums.items():
+                    terms = [row[total.term] for row in rows]
+                    terms = [reduce(total.combine, terms)] if plan.along_terms else terms
+                    for variable, term in zip(variables, terms, strict=True):
+                        counted = term if valid is None else valid.select(term, total.identity)
+                        variable.value = total.combine(variable.value, counted)
+
+        count = positions(plan.reduced)
+        steps, whole = dims.ceildiv(count, plan.members), count // (plan.members * plan.unrolled)
+        if dims.at_most(steps, plan.unrolled):
+            take(range(plan.unrolled))  # Without a loop, what an earlier pass has computed is still at hand.
+        else:
+            if whole != 0:
+                with indexer.loop(whole, certain=True) as turn:  # Every position is valid, so any load may be hoisted.
+                    take([turn * plan.unrolled + step for step in range(plan.unrolled)])
+            if (rest := steps - whole * plan.unrolled) != 0:
+                with indexer.loop(rest, certain=True) as turn:
+                    step = whole * plan.unrolled + turn
+                    with indexer.when(count - 1 - step * plan.members - self.member):
+                        take([step])
+        joined = {total: self._join(total, [x.value for x in variables]) for total, variables in sums.items()}
+        return [{total: values[number] for total, values in joined.items()} for number in range(self.abreast)]
+
+    def _join(self, total: Total, parts: list[Value]) -> list[Value]:
+        """Each of `parts` combined over the team, for all its members."""
+        distance, end, lane = self.spacing, self.spacing * self.plan.members, self.lane
+        while distance < min(end, LANES):
+            parts = [total.combine(x, x.exchange(distance)) for x in parts]
+            distance *= 2
+        while distance < end:
+            radix, shared = min(end // distance, RADIX), self._shared.as_type(total.dtype)
+            starts = range(0, len(parts) * self.k.lanes, self.k.lanes)
+            self.k.fence()
+            for start, x in zip(starts, parts, strict=True):
+                self.indexer.store(shared, start + lane, x)
+            self.k.fence()
+            first = lane - lane // distance % radix * distance
+            offsets = [[self.indexer.value(start + first + n * distance) for n in range(radix)] for start in starts]
+            parts = [reduce(total.combine, map(shared.gather, row)) for row in offsets]
+            distance *= radix
+        return parts
+
+    @cached_property
+    def _shared(self) -> Pointer:
+        totals = (x for x in walk(store.element for store in self.stores) if isinstance(x, Total))
+        widest = max(total.dtype.itemsize for total in totals)
+        return self.k.scratch(DataType.UINT8, self.abreast * self.k.lanes * widest)

@@ -1,0 +1,128 @@
+"""What a GPU does only at larger sizes: runs of elements, teams of many warps, and cuDNN's attention."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Case, Named, Trial, check, normal, to_numpy
+from torch import nn
+
+import ferrule as fr
+from ferrule import layers
+
+pytestmark = pytest.mark.gpu
+
+
+def attention(name, *shapes, causal=False):
+    def theirs(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    return Case(name, layers.Attention(causal=causal), theirs, [normal(*shape) for shape in shapes])
+
+
+class SelfAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x, need_weights=False)[0]
+
+
+def joined(concatenate):
+    return lambda a, b: concatenate([a, 2 * b, a[:, 3:]], 1)
+
+
+LOOPS = [
+    Case("rows-in-registers", layers.LayerNormalization(), nn.LayerNorm(776), [normal(Named("batch", 37), 776)]),
+    Case("long-rows", layers.Softmax(), nn.Softmax(-1), [normal(3, 1800 * 4)]),
+    Case("long-odd-rows", layers.Softmax(), nn.Softmax(-1), [normal(1100, Named("length", 131))]),
+    Case("columns-in-chunks", lambda x: x.sum(0), lambda x: x.sum(0), [normal(Named("batch", 2051), 44)]),
+    Case("columns-twice", layers.Softmax(axis=1), nn.Softmax(1), [normal(3, 67, 100)]),
+    Case("runs-across-joins", joined(fr.concatenate), joined(torch.cat), [normal(150, 39), normal(150, 45)]),
+]
+FUSED = [
+    attention("grouped", (Named("batch", 3), 4, 70, 24), *[(Named("batch", 3), 2, 45, 24)] * 2),
+    attention("named-length", *[(Named("batch", 3), 2, Named("length", 77), 64)] * 3, causal=True),
+    Case("one-projection", layers.MultiheadAttention(4), SelfAttention(128, 4, batch_first=True), [normal(2, 96, 128)]),
+]
+
+
+def distances(case, precision, **settings):
+    trial = Trial(case)
+    outputs = fr.InferenceGraph(trial.graph, device="gpu", precision=precision, **settings).execute(
+        trial.inputs | trial.cotangents
+    )
+    pairs = {name: (outputs[name].numpy(), to_numpy(x)) for name, x in trial.expected()[0].items()}
+    return {name: float(np.linalg.norm(a - b) / np.linalg.norm(b)) for name, (a, b) in pairs.items()}
+
+
+@pytest.mark.parametrize("case", LOOPS, ids=str)
+def test_large_loops(case):
+    check(case, "gpu")
+
+
+@pytest.mark.parametrize("case", FUSED, ids=str)
+def test_fused_attention_and_its_gradients(case):
+    assert max(distances(case, "bfloat16").values()) < 1e-2
+
+
+def test_fused_attention_without_atomics():
+    assert max(distances(FUSED[0], "float16", options="deterministic").values()) < 2e-3
+
+
+def test_attention_reads_nothing_beyond_a_shorter_input():
+    graph = fr.Graph()
+    x = graph.input("x", ("batch", 2, "length", 64))
+    y = layers.Attention(causal=True)(x, x, x)
+    graph.output("dx", fr.gradient(y * y, x))
+    inference = fr.InferenceGraph(graph, device="gpu", precision="bfloat16")
+    inference.execute({"x": np.full((4, 2, 128, 64), np.nan)})
+    x = torch.randn(3, 2, 77, 64, generator=torch.manual_seed(0), requires_grad=True)
+    F.scaled_dot_product_attention(x, x, x, is_causal=True).square().sum().backward()
+    assert np.linalg.norm(inference.execute({"x": x.detach()})["dx"].numpy() - x.grad.numpy()) < 2e-2 * x.grad.norm()
+
+
+def image_network(generator):
+    graph = fr.Graph(seed=0)
+    stages = [(layers.Convolution(32, size, bias=False), layers.BatchNormalization()) for size in (3, 1, 3)]
+    y = layers.Sequential(*(layer for stage in stages for layer in stage))(graph.input("x", ("batch", 16, 28, 28)))
+    data = {"x": generator.normal(2, 1, (30, 16, 28, 28)), "y": generator.normal(size=(30, 32, 24, 24))}
+    return graph, layers.Loss("mean_squared_error")(y, graph.input("y", y.shape)), data
+
+
+def test_convolutions_and_batch_statistics_in_16_bits():
+    graph, loss, data = image_network(np.random.default_rng(0))
+    network = nn.Sequential(
+        *(
+            layer
+            for before, size in ((16, 3), (32, 1), (32, 3))
+            for layer in (nn.Conv2d(before, 32, size, bias=False), nn.BatchNorm2d(32))
+        )
+    )
+    graph.load_state_dict(network.state_dict())
+    F.mse_loss(network(torch.tensor(data["x"]).float()), torch.tensor(data["y"]).float()).backward()
+    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0), device="gpu", precision="bfloat16")
+    gradients = training.gradients(data)
+    training.execute(data)
+    for number in (0, 2, 4):
+        expected = network[number].weight.grad.numpy()
+        assert np.linalg.norm(gradients[f"{number}.weight"].numpy() - expected) < 3e-2 * np.linalg.norm(expected)
+        variance = graph.state_dict()[f"{number + 1}.running_var"]
+        np.testing.assert_allclose(variance - 0.9, network[number + 1].running_var - 0.9, rtol=1e-2)
+
+
+def test_deterministic_training_repeats_its_bits():
+    def trained():
+        graph, loss, data = image_network(np.random.default_rng(0))
+        training = fr.TrainingGraph(graph, loss, fr.optimizers.Adam(), device="gpu", options="deterministic")
+        for _ in range(3):
+            training.execute(data)
+        return [x.tobytes() for x in graph.state_dict().values()]
+
+    assert trained() == trained()
+
+
+def test_a_bias_in_the_library_call():
+    graph = fr.Graph(seed=0, dtype="bfloat16")
+    graph.output("y", layers.FullyConnected(264, name="fc")(graph.input("x", ("batch", 136), "bfloat16")))
+    x = np.random.default_rng(0).normal(size=(200, 136)).astype("bfloat16")
+    weight, bias = (array.astype(np.float64) for array in graph.state_dict().values())
+    y = fr.InferenceGraph(graph, device="gpu").execute({"x": x})["y"].numpy()
+    np.testing.assert_allclose(y.astype(np.float64), x.astype(np.float64) @ weight.T + bias, rtol=2**-8, atol=1e-5)
