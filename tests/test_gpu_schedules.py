@@ -63,6 +63,12 @@ def test_fused_attention_and_its_gradients(case):
     assert max(distances(case, "bfloat16").values()) < 1e-2
 
 
+def test_a_stem_with_its_strides_folded_into_channels():
+    ours, theirs = layers.Convolution(64, 7, stride=2, padding=3), nn.Conv2d(3, 64, 7, 2, 3)
+    case = Case("stem", ours, theirs, [normal(Named("batch", 3), 3, 131, 128)])
+    assert max(distances(case, "bfloat16").values()) < 1e-2
+
+
 def test_fused_attention_without_atomics():
     assert max(distances(FUSED[0], "float16", options="deterministic").values()) < 2e-3
 

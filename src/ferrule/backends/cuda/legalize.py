@@ -10,6 +10,7 @@ from ferrule.backends.cuda.halves import for_halves
 from ferrule.backends.cuda.library import Arithmetic, Conv, Gemm
 from ferrule.backends.cuda.outers import Outers
 from ferrule.backends.cuda.quantized import packed_dots
+from ferrule.backends.cuda.stems import fold_strides
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, working_type
@@ -54,7 +55,8 @@ def legalize(value: Value, precision: Precision, disabled: frozenset[Optimizatio
         case Transpose((1, 0)):
             return _transposed(value.operands[0])
         case Convolving() as op if working_type(value.dtype) is DataType.FLOAT32 and not op.is_depthwise(value):
-            return _pointwise(op, value) or cast(_convolve(op, *_for_cudnn(op, value, precision, races)), value.dtype)
+            simpler = _pointwise(op, value) or fold_strides(op, value)
+            return simpler or cast(_convolve(op, *_for_cudnn(op, value, precision, races)), value.dtype)
     return for_halves(value, precision)
 
 
