@@ -27,7 +27,7 @@ print(history["loss"][-1], fr.__file__)
 """
 USES = {
     "onnx": "fr.onnx",
-    "gguf": "fr.load_gguf('model.gguf')",
+    "gguf": "fr.load_gguf(fr.__file__)",
     "plot": "fr.History([]).plot()",
     "mpi": "os.environ.update(PMI_SIZE='2', PMI_RANK='0') or fr.distributed.init()",
     "cuda": "fr.Device('gpu')",
