@@ -47,6 +47,7 @@ TABLES = {
     "growth": Table(lambda machine, _: growth.print_table(growth.PAIRS, machine), usual=False),
     "minilm-tuning": Table(lambda *how: imported.print_fine_tuning("minilm", TUNING, *how)),
     "minilm-start": Table(lambda machine, _: imported.print_start("minilm", MODELS["minilm"], machine)),
+    "ranks": Table(lambda _, pace: import_module("benchmarks.distributed").print_table(pace), usual=False),
     "int4": Table(int4.print_table, on_gpu=True),
     "decode": Table(_language("print_decode"), usual=False),
     "perplexity": Table(_language("print_perplexity"), on_gpu=True, usual=False),

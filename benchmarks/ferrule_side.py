@@ -23,7 +23,7 @@ def on_device(arrays: Mapping[str, np.ndarray], machine: Machine) -> Mapping[str
 
 
 class Training(Contender):
-    def __init__(self, workload: Workload, machine: Machine) -> None:
+    def __init__(self, workload: Workload, machine: Machine, **settings: Any) -> None:
         network = getattr(ferrule_networks, workload.network)(workload.shape, workload.classes, **workload.settings)
         graph, data = fr.Graph(seed=0), workload.data()
         x, y = (graph.input(name, ("batch", *array.shape[1:]), array.dtype.name) for name, array in data.items())
@@ -32,7 +32,13 @@ class Training(Contender):
         optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
         graph.output("logits", logits)
         self._training = fr.TrainingGraph(
-            graph, loss, optimizer, device=machine.device, threads=machine.threads, precision=machine.precision
+            graph,
+            loss,
+            optimizer,
+            device=machine.device,
+            threads=machine.threads,
+            precision=machine.precision,
+            **settings,
         )
         if machine.precision == "float16":
             self._training.loss_scale = LOSS_SCALE
