@@ -261,6 +261,33 @@ def batch_norm_and_dropout():
 
 
 @scenario
+def states_and_linked_graphs():
+    def chain(seed, **settings):
+        front, back = fr.Graph(seed=seed), fr.Graph(seed=seed)
+        front.output("h", layers.FullyConnected(5)(front.input("x", ("batch", 4))))
+        h, count = back.input("h", ("batch", 5)), back.state("count", ())
+        back.assign(count, count + (h[:, 0] * 0 + 1).sum())
+        loss = (layers.FullyConnected(2)(h) ** 2).mean()
+        first = fr.TrainingGraph(front, None, SGD(0.3), device=device, **settings)
+        second = fr.TrainingGraph(
+            back, loss, SGD(0.3), device=device, outputs={"count": fr.stack([count, count])}, **settings
+        )
+        first.link(second)
+        return first, second
+
+    batch = {"x": samples(11)["x"]}
+    ours, single = chain(world.rank, communicator=world), chain(0)
+    for (first, second), part in ((ours, mine(batch)), (single, batch)):
+        for step in range(2):
+            first.execute_forward(part)
+            assert second.execute()["count"][0] == step * len(part["x"])
+            first.execute_gradient()
+            first.update()
+    for both in zip(ours, single, strict=True):
+        assert_matches(*both)
+
+
+@scenario
 def loss_scaling():
     ours, single = pair(precision="float16")
     step_both(ours, single, batches(2), 3e-3)

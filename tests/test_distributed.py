@@ -188,3 +188,12 @@ def test_a_gpu_sums_buckets_during_the_backward_pass(monkeypatch):
 
     order = "".join(map(letter, exchange.legs(list(map(command, program.step)))))
     assert re.fullmatch(r"Ps[kP]?f(Ps){4}(k?f){4}(k?sk?f)+k", order), order
+
+
+@needs_mpi
+@pytest.mark.slow
+def test_the_benchmark_agrees_with_distributed_data_parallel(capsys):
+    from benchmarks import distributed, timing
+
+    distributed.print_table(timing.Pace(rounds=1, block=0.01, pause=0), ("tiny",))
+    assert "| `tiny` |" in capsys.readouterr().out

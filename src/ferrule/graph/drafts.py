@@ -29,7 +29,7 @@ Metrics = tuple[tuple[str, Tensor], ...]
 def step(training: Stepper, *metrics: tuple[str, Tensor]) -> Draft:
     draft = _forward(training, training._outputs | dict(metrics))
     of_weights, of_tensors = _backward(training, draft)
-    _update(training, draft, training._team.pool_backward(draft, _reached(of_weights)))
+    _update(training, draft, _pooled(training, draft, of_weights))
     draft.outputs.update(of_tensors.items())
     return draft
 
@@ -65,7 +65,7 @@ def gradients(training: Stepper) -> Draft:
     scaling = training._updater.scaling
     limit = draft.lowering.state(scaling.limit) if scaling else None
     of_weights, of_tensors = _backward(training, draft, most_scale=limit)
-    pooled = training._team.pool_backward(draft, _reached(of_weights))
+    pooled = _pooled(training, draft, of_weights)
     of_weights |= {weight: cast(pooled[weight], x.dtype) for weight, x in _reached(of_weights).items()}
     found = {w.name: or_zeros(x, draft.lowering.state(w.storage)) for w, x in of_weights.items()} | of_tensors
     draft.outputs = {key: x for key, x in draft.outputs.items() if key is CheckRanks}
@@ -157,8 +157,13 @@ def _backward(
 
 
 def _update(training: Stepper, draft: Draft, gradients: Mapping[Weight, Value]) -> None:
+    known = [*gradients.values(), *draft.lowering.updates.values()]
     training._updater.lower(draft.lowering, gradients)
-    training._team.pool_update(draft.lowering, gradients)
+    training._team.pool_update(draft.lowering, known)
+
+
+def _pooled(training: Stepper, draft: Draft, gradients: Mapping[Weight, Value | None]) -> Mapping[Weight, Value]:
+    return training._team.pool_backward(draft, _reached(gradients), training._site.backend.compiler.grid)
 
 
 def _seeds(loss: Tensor | None, draft: Draft, given: list[tuple[str, Value]]) -> dict[Value, Value]:

@@ -15,13 +15,15 @@ from ferrule.ir import elementwise as each
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.collectives import CheckRanks, all_reduce
 from ferrule.ir.composite import Composite
-from ferrule.ir.elementwise import cast, where
+from ferrule.ir.convolution import Convolving
+from ferrule.ir.elementwise import Cast, cast, where
 from ferrule.ir.leaves import literal, size_of
 from ferrule.ir.parts import Part
 from ferrule.ir.reductions import Reduce, any_of
 from ferrule.ir.value import Value, ancestry, originating, rebuild
-from ferrule.ir.views import reshape
+from ferrule.ir.views import Identity, Slice, Transpose, inverse, reshape, transpose
 from ferrule.passes.status import offenders
+from ferrule.target.backend import Grid
 
 ORIGIN = "ranks"
 BUCKET_BYTES = 25 * 2**20  # Enough to make a sum's latency small beside its transfer.
@@ -97,11 +99,29 @@ def _buckets(gradients: Mapping[Weight, Value]) -> Iterator[list[Weight]]:
     yield from filling.values()
 
 
-def as_they_come(draft: Draft, gradients: Mapping[Weight, Value]) -> dict[Weight, Value]:
-    """`gradients` in the order in which the backward pass completes them: the reverse of their weights' first uses."""
-    uses = reversed([(x, value.serial) for value in ancestry(draft.outputs.values()) for x in value.operands])
-    first_use, states = dict(uses), draft.lowering.states
-    return dict(sorted(gradients.items(), key=lambda pair: -first_use.get(states[pair[0].storage], 0)))
+def of_backward(draft: Draft, gradients: Mapping[Weight, Value], grid: Grid) -> dict[Weight, Value]:
+    """`of_gradients`, in the order in which the backward pass completes them: the reverse of their weights' first
+    uses. The axes of each are in the order that the device is likely to have it in, which saves transposing it."""
+    weights, first_use, factors = dict(draft.lowering.weights), dict[Weight, int](), set[Weight]()
+    for value in ancestry(draft.outputs.values()):
+        for weight in (weights[x] for x in value.operands if x in weights):
+            first_use.setdefault(weight, value.serial)
+            if isinstance(value.op, Identity | Slice | Cast):
+                weights[value] = weight
+            elif isinstance(value.op, Transpose | Convolving):
+                factors.add(weight)
+
+    def order(weight: Weight) -> list[int]:
+        axes = list(range(gradients[weight].ndim))
+        if weight not in factors:
+            return axes
+        outputs, inputs, window = axes[:1], axes[1:2], axes[2:]
+        return window + inputs + outputs if grid.outputs_fastest else outputs + window + inputs
+
+    with originating(ORIGIN):
+        latest_first = sorted(gradients, key=lambda weight: -first_use.get(weight, 0))
+        sums = of_gradients({weight: transpose(gradients[weight], order(weight)) for weight in latest_first})
+        return {weight: transpose(x, inverse(order(weight))) for weight, x in sums.items()}
 
 
 def of_update(lowering: Lowering, known: Iterable[Value], ranks: int) -> None:

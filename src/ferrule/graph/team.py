@@ -23,6 +23,7 @@ from ferrule.runtime.communicator import NO_TOPICS, Communicator, Topics
 from ferrule.runtime.joint import joint
 from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
+from ferrule.target.backend import Grid
 
 Gradients = Mapping[Weight, Value]
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Alone:
     def pool_forward(self, draft: Draft) -> None:
         """Make what a forward pass gives and changes that of the whole batch."""
 
-    def pool_backward(self, draft: Draft, gradients: Gradients) -> Gradients:
+    def pool_backward(self, draft: Draft, gradients: Gradients, grid: Grid) -> Gradients:
         """The whole batch's `gradients`, which are summed while the backward pass goes on."""
         return gradients
 
@@ -74,8 +75,8 @@ class Alone:
         """The same for gradients that are complete."""
         return gradients
 
-    def pool_update(self, lowering: Lowering, gradients: Gradients) -> None:
-        """Make the update from `gradients` round in the same way on all ranks."""
+    def pool_update(self, lowering: Lowering, known: Iterable[Value]) -> None:
+        """Make the updates that follow from the `known` values round in the same way on all ranks."""
 
     def everywhere(self, condition: Value) -> Value:
         return condition
@@ -145,14 +146,14 @@ class Team(Alone):
     def pool_forward(self, draft: Draft) -> None:
         sums.of_forward(draft, draft.lowering.state(self._counts))
 
-    def pool_backward(self, draft: Draft, gradients: Gradients) -> Gradients:
-        return sums.of_gradients(sums.as_they_come(draft, gradients))
+    def pool_backward(self, draft: Draft, gradients: Gradients, grid: Grid) -> Gradients:
+        return sums.of_backward(draft, gradients, grid)
 
     def pool_accumulated(self, gradients: Gradients) -> Gradients:
         return sums.of_gradients(gradients)
 
-    def pool_update(self, lowering: Lowering, gradients: Gradients) -> None:
-        sums.of_update(lowering, gradients.values(), self.place.size)
+    def pool_update(self, lowering: Lowering, known: Iterable[Value]) -> None:
+        sums.of_update(lowering, known, self.place.size)
 
     def everywhere(self, condition: Value) -> Value:
         return sums.on_all_ranks(condition)

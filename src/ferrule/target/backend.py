@@ -66,6 +66,8 @@ class Grid:
     """About how many groups of a task's lanes can share the terms of adjacent totals, if their number has a bound."""
     cheap: int = 12
     """Instructions that take no longer than storing a value and reading it back."""
+    outputs_fastest: bool = False
+    """Whether its products lay a weight out with the outputs as the fastest axis, rather than the inputs."""
     native_halves: tuple[DataType, ...] = ()
     """The 16-bit floats that it has instructions to convert to and from."""
 

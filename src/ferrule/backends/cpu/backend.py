@@ -44,6 +44,7 @@ class CpuCompiler:
             narrow_indices=False,
             spare_bytes=0,
             prefetches=True,
+            outputs_fastest=True,
             native_halves=(DataType.FLOAT16,) * ("f16c" in target.features or target.architecture == "aarch64"),
         )
         self.schedules: Schedules = {
