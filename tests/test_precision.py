@@ -224,9 +224,9 @@ def test_a_residual_stream_and_a_softmax_stay_float32(device):
 @pytest.mark.parametrize(("precision", "length"), [("tf32", 9), ("bfloat16", 260)])
 def test_attention_rounds_the_operands_of_its_two_products(precision, length, device):
     def reference(q, k, v):
-        return (q @ k.mT / 8**0.5).softmax(-1) @ v
+        return (q @ k.mT / 6**0.5).softmax(-1) @ v
 
-    case = Case("attention", layers.Attention(), reference, [normal(1, 2, length, 8)] * 3)
+    case = Case("attention", layers.Attention(), reference, [normal(1, 2, length, 6)] * 3)  # Not a size for cuDNN.
     assert_closer_than_a_rounding(case, device, precision)
 
 

@@ -15,8 +15,10 @@ from ferrule.ir.function import Function
 from ferrule.ir.joining import MOST_JOINED, concatenate, sections
 from ferrule.ir.leaves import Constant, Literal, State
 from ferrule.ir.matmul import MatMul, swap
+from ferrule.ir.products import unconverted, widened
 from ferrule.ir.value import Value, originating
 from ferrule.ir.views import Broadcast, Reshape, Transpose, View, broadcast, reshape
+from ferrule.passes.precision import widened_from
 from ferrule.passes.rewrite import rewrite
 
 LARGEST_WEIGHT = 2**20  # Elements. Beside a larger product, a launch costs too little to be worth a copy.
@@ -101,7 +103,7 @@ def _merged(steps: list[list[Value]], new: Mapping[Value, Value]) -> Sequence[Va
     widths = [w.shape[1] for w in weights]
     # A back end chooses the kind of product by whether its operand is transposed.
     turned = isinstance(weights[0].op, Transpose)
-    joined = swap(concatenate(list(map(swap, weights)), 0)) if turned else concatenate(weights, 1)
+    joined = swap(_joined(list(map(swap, weights)), 0)) if turned else _joined(weights, 1)
     wide = steps[0][0].op(new[steps[0][0].operands[0]], joined)
     for before, after in pairwise(steps):
         shape = (*after[0].shape[:-1], sum(widths))
@@ -116,4 +118,11 @@ def _merged(steps: list[list[Value]], new: Mapping[Value, Value]) -> Sequence[Va
 def _joined_rows(operands: Sequence[Value], shape: Shape) -> Value:
     ones = (1,) * (len(shape) - 1)
     rows = [broadcast(x.operands[0], (*ones, x.shape[-1])) if isinstance(x.op, Broadcast) else x for x in operands]
-    return broadcast(concatenate(rows, len(ones)), shape)
+    return broadcast(_joined(rows, len(ones)), shape)
+
+
+def _joined(parts: Sequence[Value], axis: int) -> Value:
+    """Parts that are stored in 16 bits stay so, which keeps their product a 16-bit one."""
+    if len(stored := set(map(widened_from, parts))) == 1 and None not in stored:
+        return widened(concatenate(list(map(unconverted, parts)), axis))
+    return concatenate(parts, axis)
