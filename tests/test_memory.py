@@ -10,6 +10,7 @@ from networks import bits_of, losses, samples, trainer
 
 import ferrule as fr
 from ferrule.runtime import executable
+from ferrule.runtime.device import backend_of
 
 
 def test_the_size_is_final_after_compiling(device, monkeypatch):
@@ -66,6 +67,14 @@ def test_results_and_weights_count_toward_the_plan(device):
     with pytest.raises(fr.OutOfMemoryError, match=f"{4 * 2**40:,} for results"):
         outer.execute({"x": np.zeros(2**20, np.float32)})
     assert outer.execute({"x": [3]})["y"].item() == 9
+
+
+@pytest.mark.gpu
+def test_an_allocation_that_fails_leaves_the_gpu_usable():
+    training, twin = trainer("gpu"), trainer("gpu")
+    with pytest.raises(fr.OutOfMemoryError, match=rf"{2**40:,} bytes are needed, but .* has [\d,]+ free"):
+        backend_of(fr.Device("gpu")).allocate((2**40,), fr.DataType.UINT8)
+    assert losses(training) == losses(twin)
 
 
 def test_steps_leave_nothing_behind(device):

@@ -123,6 +123,24 @@ print(os.waitpid(child, 0)[1], np.array_equal(square(x), expected))
     assert output_of(start_python(THREADED_PRODUCT + code, "gpu")) == "0 True"
 
 
+@pytest.mark.gpu
+def test_nor_can_it_if_another_library_had_started_the_driver():
+    code = """
+import os, signal, ferrule
+from cuda.bindings import driver
+driver.cuInit(0)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    try:
+        ferrule.Device("gpu")
+    except ferrule.DeviceError as error:
+        os._exit("fork" not in str(error))
+    os._exit(2)
+print(os.waitpid(child, 0)[1])
+"""
+    assert output_of(start_python(code)) == "0"
+
+
 @linux_only
 def test_an_idle_worker_sleeps_and_lets_the_process_end():
     code = """

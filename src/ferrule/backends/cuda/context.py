@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from ferrule.backends.cuda.install import HARDWARE, PACKAGES
-from ferrule.core.errors import DeviceError
+from ferrule.core.errors import DeviceError, OutOfMemoryError
 from ferrule.core.locks import Lock, after_fork
 
 OLDEST_DRIVER = 13000
@@ -18,6 +18,10 @@ KEPT_BYTES = 2**28  # Freed memory that the pool keeps, so that each run's resul
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The last value of a call of the driver, whose first is its status."""
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # It does not say how much it wanted.
+        status, free, _ = cu.cuMemGetInfo()
+        left = "" if status else f" The GPU has {free:,} bytes free."
+        raise OutOfMemoryError(f"the CUDA driver has run out of memory for its own use.{left}")
     if result[0]:
         raise DeviceError(f"the CUDA driver reports {result[0].name}.")
     return result[-1]
@@ -30,11 +34,17 @@ def load_library(name: str) -> ctypes.CDLL:
         raise DeviceError(f"NVIDIA's library {name} could not be loaded. {PACKAGES}") from error
 
 
+def _forked() -> DeviceError:
+    return DeviceError(f"a GPU cannot be used after a fork, as in process {os.getpid()}. Use 'spawn' instead.")
+
+
 def count_devices() -> int:
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError as error:  # What the bindings raise if they cannot find the driver's library.
         raise DeviceError(f"there is no NVIDIA driver. {HARDWARE} {PACKAGES}") from error
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # Whichever library of the parent had started the driver.
+        raise _forked()
     if status or checked(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
         raise DeviceError(f"no GPU can be used: {status.name if status else 'the driver is too old'}. {HARDWARE}")
     return int(checked(cu.cuDeviceGetCount()))
@@ -71,7 +81,7 @@ class Context:
 
     def __enter__(self) -> None:
         if self._inherited:
-            raise DeviceError(f"a GPU cannot be used after a fork, as in process {os.getpid()}. Use 'spawn' instead.")
+            raise _forked()
         checked(cu.cuCtxPushCurrent(self._handle))
 
     def __exit__(self, *failure: object) -> None:
