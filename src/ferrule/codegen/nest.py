@@ -74,11 +74,12 @@ def _tiled_position(store: Store) -> Dim:
 
 def _tiled(down: Axis, across: Axis, side: int) -> list[Axis]:
     """Loops over tiles that use whole cache lines both ways, and then the two within a tile."""
-    rows, down = down.split(2 * side if side == LARGE_TILE else side)
+    rows, down = down.split(4 * side if side == LARGE_TILE else side)
     if across.is_block:
         return [rows, down, across]
     columns, across = across.split(side)
-    return [rows, columns, down, across]
+    # From memory, it is the reads that gain most if the next tile continues their rows.
+    return [columns, rows, down, across] if side == LARGE_TILE else [rows, columns, down, across]
 
 
 def _split_into(outer: list[Axis], axes: list[Axis], position: Dim, block: int) -> None:

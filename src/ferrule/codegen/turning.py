@@ -14,7 +14,7 @@ from ferrule.ir.groups import Store
 from ferrule.lang.indexing import Guards
 from ferrule.lang.math import transposed
 
-READ_AHEAD, WRITE_AHEAD = 16, 8  # In rows. Many more, a power of two apart, would evict each other.
+READ_AHEAD, WRITE_AHEAD = 8, 8  # In rows. Many more, a power of two apart, would evict each other.
 
 
 def trace_tile(frame: Frame, corner: Spot, down: Axis, across: Axis, turned: Sequence[Read], width: int) -> None:

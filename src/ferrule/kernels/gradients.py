@@ -85,14 +85,15 @@ class MultiaryGradientKernel(MultiaryBase, sealed=True):
 
     def __call__(self, *sources: Any, source_gradient: Any, state: GradientState, destination: Any = None) -> Any:
         """Encode, commit and wait. On a graph's tensors, add a node instead."""
-        looks = at_a_glance(sources, None)[0]
-        lasting = isinstance(state, GradientState) and state._kernel and not state.is_temporary
-        key = (looks, state._forward._key(), *state._sources) if looks and lasting else None
+        arrays = (source_gradient, *sources)
+        looks, addresses = at_a_glance(arrays, destination)
+        forward = state._kernel if isinstance(state, GradientState) and state._cmd is None else None
+        key = (looks, forward._key(), *state._sources) if looks and forward else None
         if (backward := self._memo.get(key)) is None:  # Otherwise the like of this call has passed the checks.
             backward = self._backward(sources, state, None)
             if key and self._allocator is ordinary_allocator:
                 remember(self._memo, key, backward, MOST_BINDINGS)
-        return backward(source_gradient, *sources, destination=destination)
+        return backward._call(arrays, destination, looks, addresses)
 
     def encode(
         self,

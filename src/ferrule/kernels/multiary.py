@@ -51,30 +51,32 @@ class MultiaryKernel(MultiaryBase):
 
         If a source is a graph's tensor, the result is too: the kernel adds a node, and other sources become constants.
         """
-        try:
-            if return_state is False or not flag("return_state", return_state):
-                return self._call(sources, destination)
-            result = self._call(sources, destination)
+        if return_state is False:
+            return self._call(sources, destination, *at_a_glance(sources, destination))
+        with blaming(self._name):
+            wanted, result = flag("return_state", return_state), self(*sources, destination=destination)
+            if not wanted:
+                return result
             self._fill(state := self._state_type(), sources, destination, None)
             return result, state
-        except FerruleError as error:
+
+    def _call(self, sources: Sequence[Any], destination: Any, looks: Hashable, addresses: list[Any]) -> Any:
+        """Arrays that look like those of an earlier call have passed every check that their addresses leave alone."""
+        try:
+            binding: Binding | None = self._memo.get(looks)
+            if binding is None or (destination is not None and binding.near(addresses)):
+                return self._call_afresh(sources, destination, looks)
+            if destination is None:
+                destination = binding.allocate()
+                addresses.append(destination._address)
+            elif type(destination) is not Array:
+                destination = shared(destination)
+            wait_for_committed()
+            binding.run(addresses)
+            return destination
+        except FerruleError as error:  # `blaming` would take a fifth of a small call.
             error.culprit = error.culprit or self._name
             raise
-
-    def _call(self, sources: Sequence[Any], destination: Any) -> Any:
-        """Arrays that look like those of an earlier call have passed every check that their addresses leave alone."""
-        looks, addresses = at_a_glance(sources, destination)
-        binding: Binding | None = self._memo.get(looks)
-        if binding is None or (destination is not None and binding.near(addresses)):
-            return self._call_afresh(sources, destination, looks)
-        if destination is None:
-            destination = binding.allocate()
-            addresses.append(destination._address)
-        elif type(destination) is not Array:
-            destination = shared(destination)
-        wait_for_committed()
-        binding.run(addresses)
-        return destination
 
     def _call_afresh(self, sources: Sequence[Any], destination: Any, looks: Hashable) -> Any:
         kernel, parts = self._expand(sources)
