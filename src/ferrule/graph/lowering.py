@@ -169,6 +169,7 @@ class Lowering:
             updates={number[state]: new for state, new in self.updates.items() if changing},
             companions={number[slot]: number[parameter] for slot, parameter in self.companions.items()},
             precision=self.precision,
+            flushes=self.training,  # Gradients and an optimizer's averages decay into them.
             parameters=frozenset(number[weight] for weight in self.weights if weight in number),
         )
 

@@ -30,7 +30,7 @@ class Function:
     that it is always used with, as an optimizer's slot is with its parameter, and whose layout it shares.
     The `steady` inputs of a loop's body are the same in every step. `precision` is that of its products, those in
     loops included. `parameters` are the numbers of the states that are a network's weights.
-    `layouts` are those that some states have to keep.
+    `layouts` are those that some states have to keep. If it `flushes`, subnormal numbers may count as zero.
 
     Passes add `status`: the number of the first check that failed, from 1, and the value that failed it.
     """
@@ -46,6 +46,7 @@ class Function:
     parameters: frozenset[int] = frozenset()
     layouts: Mapping[int, Layout] = field(default_factory=dict)
     pause: Pause | None = None
+    flushes: bool = False
 
     @cached_property
     def values(self) -> list[Value]:
@@ -109,7 +110,7 @@ class Function:
         """A listing that determines the function, and so serves as a key to its compiled code."""
         names = self.names
         lines = [f"function of {list(self.inputs)}, state {list(self.states)}, sharing {self.companions}"]
-        lines += [f"  precision {self.precision}, parameters {sorted(self.parameters)}"]
+        lines += [f"  precision {self.precision}, parameters {sorted(self.parameters)}, flushes {self.flushes}"]
         lines += [f"  state {index} lies as {layout}" for index, layout in self.layouts.items()]
         if pause := self.pause:
             lines += [f"  pause after {pause.inputs} inputs, {pause.outputs} outputs, before {sorted(pause.states)}"]

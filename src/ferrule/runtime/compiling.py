@@ -75,6 +75,7 @@ def _compile(
             prepared_bytes=memory.prepared_bytes,
             constants=memory.constants,
             open_bytes=memory.open_bytes,
+            flushes=function.flushes,
             code=code,
         )
 

@@ -179,6 +179,8 @@ class Program:
     prepared_bytes: int
     constants: bytes = field(repr=False)
     code: tuple[bytes, ...] = field(repr=False)
+    flushes: bool = False
+    """Whether subnormal numbers may count as zero."""
     rest: Program | None = None
 
     @cached_property

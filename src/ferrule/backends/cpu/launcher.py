@@ -108,6 +108,7 @@ class Script:
             records.append(steps.ravel())
         addresses = map(address_of, (loaded.table, loaded.arguments, loaded.scratch))
         header = [self._pool.address if self._pool else 0, *addresses, loaded.scratch_stride, count]
+        header.append(driver().modes[loaded.program.flushes])
         self._words = np.concatenate([header, *records])
         self._address = address_of(self._words)
 

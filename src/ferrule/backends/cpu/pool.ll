@@ -4,16 +4,17 @@
 ; claims from the front of its own range, then from the back of the others'. The caller works too, and
 ; waits only for tasks that someone has claimed, so a worker that is asleep or gone cannot hang it.
 ; A thread reads the job only after a claim, when the job cannot change until that task is counted.
+; A mode is a value of the floating-point control register. Every task runs in that of its call.
 
 %Pool = type { i64, [15 x i64],                 ; epoch: raised by each launch
-               ptr, ptr, ptr, i64, [12 x i64],  ; the job: kernel, arguments, scratch, scratch per thread
+               ptr, ptr, ptr, i64, [12 x i64],  ; the job: kernel, arguments, scratch, scratch per thread, mode
                i64, [15 x i64],                 ; tasks done
                i64, i64, ptr, ptr, [12 x i64],  ; threads, spins before sleep, acquire a lock, release a lock
                [0 x %Thread] }
 %Thread = type { i64, [15 x i64],               ; its range of tasks
                  i64, ptr, [14 x i64] }         ; whether it is asleep, the lock that it sleeps on
 %Call = type { ptr, ptr, ptr, ptr, i64,         ; pool, table of addresses, arguments, scratch, scratch per thread
-               i64, [0 x i64] }                 ; number of launches, and a %Launch for each
+               i64, i64, [0 x i64] }            ; number of launches, mode, and a %Launch for each
 %Launch = type { ptr, i64, i64, i64,            ; kernel, tasks, whether to use the pool, number of arguments
                  [0 x [2 x i64]] }              ; each argument: an entry of the table, and what to add to it
 
@@ -30,7 +31,11 @@ entry:
   %stride = load i64, ptr %stride.at
   %count.at = getelementptr %Call, ptr %call, i64 0, i32 5
   %count = load i64, ptr %count.at
-  %first = getelementptr %Call, ptr %call, i64 0, i32 6
+  %mode.at = getelementptr %Call, ptr %call, i64 0, i32 6
+  %mode = load i64, ptr %mode.at
+  %callers.mode = call i64 @get_mode()
+  call void @set_mode(i64 %mode)
+  %first = getelementptr %Call, ptr %call, i64 0, i32 7
   br label %next
 next:
   %left = phi i64 [%count, %entry], [%left.1, %finished]
@@ -70,6 +75,8 @@ serial:
   %again = icmp slt i64 %task.1, %tasks
   br i1 %again, label %serial, label %finished
 parallel:
+  %job.mode.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  store i64 %mode, ptr %job.mode.at
   call void @share(ptr %pool, ptr %kernel, ptr %arguments, ptr %scratch, i64 %stride, i64 %tasks)
   br label %finished
 finished:
@@ -77,6 +84,7 @@ finished:
   %left.1 = sub i64 %left, 1
   br label %next
 exit:
+  call void @set_mode(i64 %callers.mode)
   ret void
 }
 
@@ -153,8 +161,8 @@ entry:
   %threads = load i64, ptr %threads.at
   br label %look
 look:
-  %turn = phi i64 [0, %entry], [%turn, %claim], [%turn, %run], [%turn.1, %move]
-  %ran = phi i64 [0, %entry], [%ran, %claim], [%ran.1, %run], [%ran, %move]
+  %turn = phi i64 [0, %entry], [%turn, %claim], [%turn, %perform], [%turn.1, %move]
+  %ran = phi i64 [0, %entry], [%ran, %claim], [%ran.1, %perform], [%ran, %move]
   %ahead = add i64 %self, %turn
   %wrapped = sub i64 %ahead, %threads
   %inside = icmp slt i64 %ahead, %threads
@@ -185,6 +193,14 @@ run:
   %stride = load i64, ptr %stride.at
   %skip = mul i64 %stride, %self
   %mine = getelementptr i8, ptr %scratch, i64 %skip
+  %first = icmp eq i64 %ran, 0
+  br i1 %first, label %join, label %perform
+join:
+  %mode.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %mode = load i64, ptr %mode.at
+  call void @set_mode(i64 %mode)
+  br label %perform
+perform:
   call void %kernel(ptr %arguments, i64 %task, ptr %mine)
   %ran.1 = add i64 %ran, 1
   br label %look

@@ -23,13 +23,45 @@ PAUSE = {
     "x86_64": ("call void @llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
     "aarch64": ("call void @llvm.aarch64.hint(i32 1)", "declare void @llvm.aarch64.hint(i32)"),
 }
+MODE_ACCESS = {
+    "x86_64": """
+        declare void @llvm.x86.sse.stmxcsr(ptr)
+        declare void @llvm.x86.sse.ldmxcsr(ptr)
+        define internal i64 @get_mode() nounwind {
+          %word = alloca i32
+          call void @llvm.x86.sse.stmxcsr(ptr %word)
+          %bits = load i32, ptr %word
+          %mode = zext i32 %bits to i64
+          ret i64 %mode
+        }
+        define internal void @set_mode(i64 %mode) nounwind {
+          %word = alloca i64
+          store i64 %mode, ptr %word
+          call void @llvm.x86.sse.ldmxcsr(ptr %word)
+          ret void
+        }""",
+    "aarch64": """
+        declare i64 @llvm.aarch64.get.fpcr()
+        declare void @llvm.aarch64.set.fpcr(i64)
+        define internal i64 @get_mode() nounwind {
+          %mode = call i64 @llvm.aarch64.get.fpcr()
+          ret i64 %mode
+        }
+        define internal void @set_mode(i64 %mode) nounwind {
+          call void @llvm.aarch64.set.fpcr(i64 %mode)
+          ret void
+        }""",
+}
+MODES = {"x86_64": (0x1F80, 0x1F80 | 1 << 15 | 1 << 6), "aarch64": (0, 1 << 24)}
+"""IEEE's arithmetic; and the same, except that subnormal operands and results are zero. Some cores take a hundred
+times as long over those."""
 
 
 def driver_source(architecture: str) -> str:
     call, declaration = PAUSE[architecture]
     text = files(__package__).joinpath("pool.ll").read_text(encoding="utf-8").replace("PAUSE", call)
     probes = [f"@ferrule_{name}_linked = alias ptr, ptr @pool_linked" for name in ("run", "spin", "work")]
-    return "\n".join([text, declaration, jit.link_probe("pool"), *probes])
+    return "\n".join([text, declaration, MODE_ACCESS[architecture], jit.link_probe("pool"), *probes])
 
 
 def _immortal(thing: object) -> None:
@@ -44,6 +76,7 @@ class Driver:
         target = host_targets()[-1]
         engine = jit.Engine([jit.compile_object(driver_source(target.architecture), target)], target)
         _immortal(engine)
+        self.modes = MODES[target.architecture]
         self.run: Callable[[int], None] = CFUNCTYPE(None, c_void_p)(engine.address("ferrule_run"))
         # Taking the global lock back can take milliseconds beside a busy Python thread.
         self.run_holding_gil: Callable[[int], None] = PYFUNCTYPE(None, c_void_p)(engine.address("ferrule_run"))
