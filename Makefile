@@ -19,7 +19,7 @@ test: .venv/extra-dev .venv/digits
 test-slow: .venv/extra-dev .venv/extra-docs
 	$(BIN)/pytest -m slow $(ARGS)
 
-bench: .venv/extra-dev $(CUDA)
+bench: .venv/extra-bench $(CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/extra-docs
