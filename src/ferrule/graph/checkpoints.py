@@ -86,6 +86,7 @@ def save(training: TrainingGraph, path: Path, **more: Any) -> None:
         description["training"] = {
             "outputs": {name: reference(tensor) for name, tensor in training._outputs.items()},
             "parameters": training._globs,
+            "recompute": training._recomputation.globs,
             "optimizer": _describe(training.optimizer),
             "learning_rate": _describe(training._updater.learning_rate),
             "slots": training._updater.slot_names,
@@ -122,6 +123,7 @@ def load(
         outputs = {name: referent(graph, place) for name, place in run["outputs"].items()}
         loss = outputs["loss"] if run.get("has_loss", True) else None
         globs, slots = run["parameters"], list(run["slots"])
+        settings["recompute"] = run.get("recompute")
         stopped = [referent(graph, place) for place in run.get("stopped", ())]
         inputs = {name: arrays[f"{PRIVATE}input/{name}"] for name in run.get("trained_inputs", ())}
         precision = run.get("precision") if precision is None else precision

@@ -147,7 +147,11 @@ def _backward(
     weights = {weight: value for value, weight in lowering.weights.items() if weight in trained}
     tensors = {x: lowering.values[x] for x in observed_tensors(training) if x in lowering.values}
     sources = [*weights.values(), *tensors.values()]
-    found = scaling.backpropagate(lowering, seeds, sources, most_scale) if scaling else backpropagate(seeds, sources)
+    twins = training._recomputation.twins(lowering)
+    if scaling:
+        found = scaling.backpropagate(lowering, seeds, sources, twins, most_scale)
+    else:
+        found = backpropagate(seeds, sources, twins)
     first = min(seed.serial for seed in seeds.values())
     draft.backward = range(first, max((x.serial + 1 for x in found if x is not None), default=first))
     of_tensors = map(or_zeros, found[len(weights) :], tensors.values())

@@ -14,6 +14,7 @@ from ferrule.ir import elementwise as each
 from ferrule.ir.autodiff import backpropagate
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.leaves import literal
+from ferrule.ir.recomputing import Twins
 from ferrule.ir.reductions import total
 from ferrule.ir.value import Value, originating
 from ferrule.ir.views import reshape
@@ -70,14 +71,19 @@ class LossScale:
             limit = max(limit / RETREAT, LOWEST_SCALE)
 
     def backpropagate(
-        self, lowering: Lowering, seeds: Mapping[Value, Value], sources: Sequence[Value], most: Value | float | None
+        self,
+        lowering: Lowering,
+        seeds: Mapping[Value, Value],
+        sources: Sequence[Value],
+        twins: Twins,
+        most: Value | float | None,
     ) -> list[Value | None]:
         """The gradients of `sources` at their true size and in their working type, computed from `seeds` that are
         scaled, though by no more than `most`."""
         with originating("loss scale"):
             scale = lowering.state(self.scale) if most is None else each.minimum(lowering.state(self.scale), most)
             scaled, inverse = {y: cast(dy * scale, y.dtype) for y, dy in seeds.items()}, 1 / scale
-        gradients = backpropagate(scaled, sources)
+        gradients = backpropagate(scaled, sources, twins)
         for position, gradient in enumerate(gradients):
             if gradient is not None:
                 with originating(gradient.origin):

@@ -25,6 +25,7 @@ from ferrule.graph.named import Named
 from ferrule.graph.optimizer import Optimizer
 from ferrule.graph.options import ExecutionOption, Options
 from ferrule.graph.parameters import Parameter, Selection, Weight, as_globs
+from ferrule.graph.recomputing import Blocks, Recomputation
 from ferrule.graph.requests import Request
 from ferrule.graph.routine import Inputs, Observed, Outcome, Routine, by_name, named
 from ferrule.graph.runner import Runner
@@ -51,6 +52,7 @@ class Stepper(Runner):
         threads: int | None = None,
         outputs: Mapping[str, Tensor] | None = None,
         parameters: Selection | None = None,
+        recompute: Blocks | None = None,
         precision: Precision | str | None = None,
         options: Options = (),
         communicator: Communicator | None = None,
@@ -58,7 +60,7 @@ class Stepper(Runner):
         self._team = team_of(communicator)
         with self._team.during("TrainingGraph()"):
             super().__init__(graph, device, threads, precision, options)
-            self._set_up(loss, optimizer, outputs, parameters)
+            self._set_up(loss, optimizer, outputs, parameters, recompute)
             self._start()
             self._join_team()
 
@@ -68,6 +70,7 @@ class Stepper(Runner):
         optimizer: Optimizer | None,
         outputs: Mapping[str, Tensor] | None,
         parameters: Selection | None,
+        recompute: Blocks | None,
     ) -> None:
         graph, self._loss = self._graph, loss
         if loss is None:
@@ -81,6 +84,7 @@ class Stepper(Runner):
         if self._globs == ():
             raise ArgumentError("parameters= is empty, so nothing would train.")
         self._chosen = None if self._globs is None else set(graph.parameters.select(*self._globs))
+        self._recomputation = Recomputation(graph, recompute)
         self._stopped: list[Tensor] = []
         self._updater = Updater(optimizer, graph, self.precision)
         self._accumulator = Accumulator(graph._guard)

@@ -44,6 +44,9 @@ class TrainingGraph(OptimizerControls):
     `parameters` (selections or globs) limits what trains. `outputs` adds results to `"loss"`. The optimizer's
     state belongs to this object. `device`, `threads`, `precision` and `options` are as for `InferenceGraph`.
 
+    `recompute` (layers, or globs over their names) trades time for memory: of those blocks only the inputs are kept,
+    and the backward pass computes the rest again.
+
     Without a `loss`, the results are `outputs` or else the graph's, and `execute_gradient` is given their gradients.
     Without an `optimizer`, gradients only accumulate until `compile_optimizer` gives it one.
 

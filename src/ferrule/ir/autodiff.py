@@ -1,6 +1,6 @@
 """Reverse-mode differentiation. Gradients are ordinary values, so they can be differentiated again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,13 @@ class OlderThan:
         return isinstance(value, Value) and value.serial < self.serial
 
 
-def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> list[Value | None]:
-    """The gradient of each of `sources`, given that of each result in `seeds`; None where none flows."""
+def backpropagate(
+    seeds: Mapping[Value, Value], sources: Sequence[Value], twin: Callable[[Value], Value] = lambda value: value
+) -> list[Value | None]:
+    """The gradient of each of `sources`, given that of each result in `seeds`; None where none flows.
+
+    In place of a value and its operands, its gradient reads its `twin`, which is equal to it, and that one's.
+    """
     order = ancestry(seeds, OlderThan(min((source.serial for source in sources), default=0)))
     affected = set(sources)
     for value in order:
@@ -38,7 +43,8 @@ def backpropagate(seeds: Mapping[Value, Value], sources: Sequence[Value]) -> lis
             of_results[value.op.index] = gradients[value] + earlier if earlier else gradients[value]
             continue
         with originating(value.origin):
-            parts = value.op.gradient(gradients[value], value, *value.operands)
+            y = twin(value)
+            parts = value.op.gradient(gradients[value], y, *y.operands)
             for operand, part in zip(value.operands, parts, strict=True):
                 if part is None or operand not in affected:
                     continue

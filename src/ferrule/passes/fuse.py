@@ -18,6 +18,7 @@ from ferrule.ir.elements import Element, Scheduled, Supplied, cost_of
 from ferrule.ir.groups import Group, Store, index_symbols
 from ferrule.ir.leaves import Input
 from ferrule.ir.parts import Part
+from ferrule.ir.recomputing import Again
 from ferrule.ir.reductions import Reduce
 from ferrule.ir.value import Value
 from ferrule.passes.alignment import align, divided_symbols, visiting_order
@@ -205,7 +206,7 @@ def fuse(
         kin += [domain] if is_first or dims.bound(dims.product(domain)) <= SMALL else []
         producers = sorted((homes[x] for x in definition.sources if x in homes), key=lambda c: -c.position)
         candidates = dict.fromkeys([*producers, *(last_reader[key] for key in kin if key in last_reader)])
-        for cluster in candidates if enabled and not isinstance(value.op, Scheduled) else ():
+        for cluster in candidates if enabled and not isinstance(value.op, Scheduled | Again) else ():
             in_time = all(other.position <= cluster.position for other in before)
             must_follow = value in wished and not status.isdisjoint(cluster.members)
             if (in_time or not cluster.followed) and not must_follow and cluster.absorb(definition):

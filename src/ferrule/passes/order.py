@@ -9,6 +9,7 @@ from ferrule.ir.elements import Scheduled
 from ferrule.ir.layout import Place
 from ferrule.ir.leaves import State
 from ferrule.ir.parts import Part
+from ferrule.ir.recomputing import Again
 from ferrule.ir.value import Value
 from ferrule.passes.definitions import Definition
 from ferrule.passes.placement import Placement
@@ -64,7 +65,7 @@ def order(definitions: Sequence[Definition], wished: dict[Value, list[Value]]) -
 
 
 def _is_light(definition: Definition) -> bool:
-    if isinstance(definition.value.op, Scheduled | Place):
+    if isinstance(definition.value.op, Scheduled | Place | Again):
         return isinstance(definition.value.op, Part)
     computed = (dims.bound(source.size) for source in definition.sources if source.operands)
     return dims.bound(definition.value.size) <= max([SMALL, *computed])
