@@ -307,10 +307,15 @@ def failures():
         training.execute(on_last_rank(batch, x=batch["x"][:, :2]))
     with pytest.raises(fr.OutOfRangeError, match=f"^{blame}criterion: label -1"):
         training.submit(on_last_rank(batch, y=np.full_like(batch["y"], -1))).result()
+    with pytest.raises(fr.NumericsError, match=f"^{blame}input 'x': it holds a NaN"):
+        training.execute(on_last_rank(batch, x=np.full_like(batch["x"], np.nan)), check_numerics=True)
+    twin.execute(batch)
+    twin.save(folder / "later.safetensors")
+    with pytest.raises(fr.FileAccessError, match=f"^{blame}.*absent"):
+        training.restore(folder / ("later.safetensors" if blame else "absent"))
     assert digest(training) == before and training.step_count == 0
-    twin._randomness[1].write(training._randomness[1].read())
-    losses = [x.submit(batch) for x in (training, twin)]
-    assert world.mean(1) == 1 and all(future.done() for future in losses)
+    step = training.submit(batch)
+    assert world.mean(1) == 1 and step.done()
     assert_matches(training, twin, 0 if device == "cpu" else 1e-6)
 
 
@@ -344,14 +349,18 @@ def fit_shards():
     def network(seed):
         return perceptron(seed, reduction="sum")
 
-    (ours, single), data = pair(network, SGD(0.02)), samples(25)
-    settings = {"epochs": 2, "batch_size": 12, "validation": samples(13, 1)}
+    class Evaluating(fr.Callback):
+        def after_step(self, progress):
+            seen.append(progress.training.evaluate(data, batch_size=12)["loss"])
+
+    (ours, single), data, seen = pair(network, SGD(0.02)), samples(25), []
+    settings = {"epochs": 2, "batch_size": 12, "validation": samples(13, 1), "callbacks": [Evaluating()]}
     with contextlib.redirect_stderr(io.StringIO()) as drawn:
         history = ours.fit(data, **settings)
     assert_near(history, single.fit(data, **settings, progress=False))
     assert everyones("epoch" in drawn.getvalue()) == [rank == 0 for rank in range(world.size)]
     assert_matches(ours, single)
-    assert_near(ours.evaluate(data, batch_size=12), single.evaluate(data, batch_size=12))
+    assert_near({"": seen[:6]}, {"": seen[6:]})
 
 
 @scenario

@@ -1,6 +1,5 @@
 """Moving some parameters part of the way towards others, on the device where those are."""
 
-import sys
 from collections.abc import Mapping
 from itertools import takewhile
 from weakref import WeakKeyDictionary
@@ -17,7 +16,7 @@ from ferrule.ir.elementwise import cast, where
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, State
 from ferrule.ir.value import TensorType, Value
-from ferrule.runtime.device import Device, backend_of
+from ferrule.runtime.device import Device, Share, backend_of
 from ferrule.runtime.executable import Executable
 from ferrule.runtime.guards import combine
 from ferrule.runtime.plan import Site
@@ -102,7 +101,7 @@ def _program(backend: Backend, pairs: Pairs) -> Executable:
         companions={numbers[target]: numbers[source] for target, source in pairs},
     )
     return Executable(
-        function, ["rate"], list(numbers), Site(backend, sys.maxsize, pairs[0][0].guard), range(len(states))
+        function, ["rate"], list(numbers), Site(backend, Share.threads, pairs[0][0].guard), range(len(states))
     )
 
 

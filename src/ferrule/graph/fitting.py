@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,13 +18,16 @@ from ferrule.graph.batches import BATCH_SIZE, Arrays, DataSet, Stream, batches_o
 from ferrule.graph.callbacks import Callback, Progress
 from ferrule.graph.drafts import Metrics
 from ferrule.graph.history import VALIDATION, History
-from ferrule.graph.prefetching import Prefetcher, Ready
+from ferrule.graph.prefetching import Prefetcher
 from ferrule.graph.resuming import Checkpoint, Means, Position, loader_states, set_loader_states
+from ferrule.graph.team import Feed
 from ferrule.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from ferrule.graph.graph import Path
     from ferrule.graph.training import TrainingGraph
+
+T = TypeVar("T")
 
 
 def checked_metrics(training: TrainingGraph, metrics: Mapping[str, Tensor] | None) -> Metrics:
@@ -50,14 +53,14 @@ class Supply:
         team.agree({"the number of samples": arrays.samples, "batch_size": arrays.batch_size} if arrays else {})
 
     @contextmanager
-    def epoch(self, number: int, skip: int = 0, seed: Sequence[int] | None = None) -> Iterator[Iterator[Ready]]:
-        with (
-            closing(self._prefetcher.each(self.batches.each(number, skip, seed))) as own,
-            closing(self._team.in_step(own, self.first)) as batches,
-        ):
-            yield batches
+    def epoch(
+        self, run: Callable[[Feed], T], number: int, skip: int = 0, seed: Sequence[int] | None = None
+    ) -> Iterator[Iterator[tuple[Callable[[], T], int]]]:
+        """For each batch, what will `run` it, and its number of samples on all ranks."""
+        with closing(self._prefetcher.each(self.batches.each(number, skip, seed))) as batches:
+            yield self._team.in_step(run, batches, self.first)
 
-    def first(self) -> Mapping[str, Any]:
+    def first(self) -> Feed:
         return next(self.batches.each()).read(None)
 
 
@@ -72,9 +75,9 @@ class Evaluation:
 
     def __call__(self, epoch: int = 0) -> dict[str, float]:
         means = Means(self._names)
-        with self._supply.epoch(epoch) as batches:
-            for arrays, samples in batches:
-                means.add(self._run(arrays), samples)
+        with self._supply.epoch(self._run, epoch) as runs:
+            for run, samples in runs:
+                means.add(run(), samples)
         return dict(means)
 
     def rehearse(self) -> None:
@@ -210,11 +213,11 @@ class Fit:
         position, progress, interrupts = self._position, self._progress, self._interrupts
         # The run's own seed, which `restore` replaces, rather than the graph's.
         seed = [int(self._training._randomness[0].read()), position.first_step] if self._shuffle else None
-        with self._supply.epoch(progress.epoch, position.batches, seed) as batches:
-            for arrays, samples in batches:
+        with self._supply.epoch(self._step, progress.epoch, position.batches, seed) as steps:
+            for step, samples in steps:
                 interrupts.hold()
                 try:
-                    progress.results = self._step(arrays)
+                    progress.results = step()
                 except FerruleError as error:
                     error.add_note(f"It came in batch {position.batches + 1} of epoch {progress.epoch + 1}.")
                     raise

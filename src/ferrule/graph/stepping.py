@@ -93,9 +93,7 @@ class Stepper(Runner):
 
     def _join_team(self) -> None:
         with self._locked():
-            self._team.agree(
-                {"the kind of device": self._device.actual_device_type.value, "the precision": self._precision.value}
-            )
+            self._team.agree({"the precision": self._precision.value})
             self._team.join(self._site)
             self._team.follow(self._weights(), self._randomness)
 

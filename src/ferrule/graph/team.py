@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
-from ferrule.core.errors import DataTypeError
+from ferrule.core.errors import ArgumentError, DataTypeError
 from ferrule.graph import sums
 from ferrule.graph.batches import ALONE, Place
 from ferrule.graph.lowering import Lowering
@@ -25,6 +25,7 @@ from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
 from ferrule.target.backend import Grid
 
+Feed = Mapping[str, Any]
 Gradients = Mapping[Weight, Value]
 T = TypeVar("T")
 
@@ -56,13 +57,15 @@ class Alone:
     def follow(self, weights: Mapping[str, Weight], storages: Iterable[Storage] = ()) -> None:
         """Give `weights` and `storages` the values that they have on rank 0."""
 
-    def in_step(self, batches: Iterable[Ready], spare: Callable[[], Mapping[str, Any]]) -> Generator[Ready]:
-        """This rank's `batches`, each with the number of samples on all ranks, for as long as any has one.
+    def in_step(
+        self, run: Callable[[Feed], T], batches: Iterable[Ready], spare: Callable[[], Feed]
+    ) -> Iterator[tuple[Callable[[], T], int]]:
+        """What will `run` each of this rank's `batches`, and the number of samples that all ranks have for that step.
 
-        Every rank takes part in every step. One that has no samples for it runs the arrays that it has, its last or
-        a `spare`, and they do not count.
+        Every rank takes part for as long as any has a batch. One without samples runs the arrays that it has, its
+        last or a `spare`, and they do not count.
         """
-        yield from batches
+        return ((partial(run, arrays), samples) for arrays, samples in batches)
 
     def pool_forward(self, draft: Draft) -> None:
         """Make what a forward pass gives and changes that of the whole batch."""
@@ -110,7 +113,12 @@ class Team(Alone):
         return array
 
     def join(self, site: Site) -> None:
+        communicator, gpu = self.communicator, site.backend.gpu
+        if gpu is not None and communicator._gpu not in (None, gpu):
+            raise ArgumentError(f"a rank trains on one GPU, and this one has gpu:{communicator._gpu} already.")
+        self.agree({"the kind of device": "cpu" if gpu is None else "gpu"})
         site.backend.join(self._collective)
+        communicator._gpu = communicator._gpu if gpu is None else gpu
         site.wrap = partial(joint, self.communicator)
 
     def follow(self, weights: Mapping[str, Weight], storages: Iterable[Storage] = ()) -> None:
@@ -126,22 +134,23 @@ class Team(Alone):
             for storage in storages:
                 storage.write(broadcast(storage.read()))
 
-    def in_step(self, batches: Iterable[Ready], spare: Callable[[], Mapping[str, Any]]) -> Generator[Ready]:
+    def in_step(
+        self, run: Callable[[Feed], T], batches: Iterable[Ready], spare: Callable[[], Feed]
+    ) -> Iterator[tuple[Callable[[], T], int]]:
         batches, arrays = iter(batches), None
         while True:
             arrays, samples = next(batches, (arrays, 0))
             if not (total := int(self.add_up(np.array([samples], float))[0])):
                 return
-            if samples:
-                assert arrays is not None
-                yield arrays, total
-                continue
             arrays = spare() if arrays is None else arrays
-            self._counts.overwrite(np.array(False))
-            try:
-                yield arrays, total
-            finally:
-                self._counts.overwrite(np.array(True))
+            yield partial(run, arrays) if samples else partial(self._idle, run, arrays), total
+
+    def _idle(self, run: Callable[[Feed], T], arrays: Feed) -> T:
+        self._counts.overwrite(np.array(False))
+        try:
+            return run(arrays)
+        finally:
+            self._counts.overwrite(np.array(True))
 
     def pool_forward(self, draft: Draft) -> None:
         sums.of_forward(draft, draft.lowering.state(self._counts))

@@ -22,7 +22,7 @@ from ferrule.kernels.choices import KernelOptions, flags
 from ferrule.kernels.commands import default_device
 from ferrule.kernels.properties import Property, from_json, to_json
 from ferrule.kernels.temporary import Allocator, ordinary_allocator
-from ferrule.runtime.device import Device, as_device, backend_of
+from ferrule.runtime.device import Device, Share, as_device, backend_of
 
 FORMAT, VERSION = "ferrule.kernel", 1
 CLASSES: dict[str, type[Kernel]] = {}
@@ -222,7 +222,9 @@ class Kernel:
         settings = Settings.read()
         if KernelOptions.DISABLE_INTERNAL_TILING in self._options:
             settings = replace(settings, disabled=settings.disabled | {Optimization.SPLIT})
-        return Environment(self.device, backend_of(self.device), self._threads or _cores(), settings)
+        return Environment(
+            self.device, backend_of(self.device), self._threads or min(_cores(), Share.threads), settings
+        )
 
     def _note(self, message: str) -> None:
         if KernelOptions.VERBOSE in self._options:

@@ -44,6 +44,7 @@ class Communicator:
 
     def __init__(self, collective: Collective) -> None:
         self._collective, self._guard = collective, Guard()
+        self._gpu: int | None = None
 
     def __repr__(self) -> str:
         return f"<Communicator of rank {self.rank} among {self.size}>"
@@ -142,7 +143,8 @@ def _first_failure(stances: Sequence[Stance]) -> FerruleError | None:
     for rank, stance in enumerate(stances):
         if stance.failure:
             kind, message = stance.failure
-            error: FerruleError = getattr(errors, kind)(f"rank {rank}: {message}")
+            error: FerruleError = getattr(errors, kind)(message)
+            error.culprit = f"rank {rank}"
             return error
     return None
 
