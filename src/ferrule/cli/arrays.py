@@ -1,11 +1,11 @@
 """NumPy's files: a command's inputs, and its results."""
 
 import os
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ferrule.core.errors import ArgumentError, FileFormatError, blaming, listing
 from ferrule.core.files import accessing, check_writable, replacing
 from ferrule.core.progress import notice
 
-DAMAGE = (ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+DAMAGE = (ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 """What NumPy lets through from a file that it cannot read."""
 
 
@@ -39,7 +39,7 @@ def _read(path: str) -> dict[str, HostArray]:
         try:
             loaded = np.load(source, mmap_mode="r")
             if isinstance(loaded, np.ndarray):
-                return {source.stem: loaded}
+                return {source.stem: np.asarray(loaded)}
             with loaded:
                 return dict(loaded)
         except DAMAGE as error:

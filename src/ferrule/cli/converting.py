@@ -65,7 +65,7 @@ def _quantize(graph: fr.Graph, scheme: Scheme, only: list[str], exclude: list[st
     # Masks and rotary tables are matrices too, but do not train and are not called weights.
     matrices = {name: x for name, x in chosen.items() if _is_matrix(x) and (only or x.trainable or "weight" in name)}
     if not matrices:
-        raise ArgumentError("there is no weight matrix of floats to quantize. Convolutions' weights are not.")
+        raise ArgumentError("there is no weight matrix of floats to quantize. Other parameters always stay floats.")
     turned, errors = _summed_along_first_axis(graph), {}
     for name, parameter in matrices.items():
         values = parameter.numpy().astype(np.float32, copy=False)

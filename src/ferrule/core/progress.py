@@ -62,9 +62,11 @@ class Bar:
         """Count a batch. `values` are read only if the bar is due to be drawn."""
         self._done += 1
         if self._live and time.perf_counter() - self._drawn >= REDRAW_SECONDS:
-            meter = self._meter = self._open() if self._meter is None else self._meter
-            meter.unit = figures(values)  # The field that is meant for this puts a comma first.
-            meter.update(self._done - meter.n)
+            if self._meter is None:
+                self._meter = self._open(figures(values))
+            else:
+                self._meter.unit = figures(values)
+                self._meter.update(self._done - self._meter.n)
             self._drawn = time.perf_counter()
 
     def finish(self, values: Mapping[str, float]) -> None:
@@ -73,7 +75,7 @@ class Bar:
         if self._shown:
             print(f"{self._title}{figures(values)}  ({duration(self.seconds)})", file=sys.stderr, flush=True)
 
-    def _open(self) -> Any:
+    def _open(self, text: str) -> Any:
         from tqdm import tqdm  # It is slow to import.
         from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -82,8 +84,8 @@ class Bar:
         meter = tqdm(
             desc=self._title,
             total=self._total,
-            initial=self._done - 1,
-            unit="",
+            initial=self._done,
+            unit=text,  # Not `postfix`, which puts a comma first.
             bar_format=BAR if self._total else COUNTER,
             file=sys.stderr,
             leave=False,
