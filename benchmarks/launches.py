@@ -12,6 +12,7 @@ import ferrule as fr
 from benchmarks.peak import Limits
 from ferrule.backends.cpu.launcher import SHARED_LAUNCH
 from ferrule.core import dims
+from ferrule.passes.specialize import bucket_of
 from ferrule.target.program import Launch, Space
 
 MANY_THREADS = 32
@@ -44,7 +45,8 @@ class Kernel:
 
 def _kernel(launch: Launch, sizes: Mapping[str, int], seconds: float) -> Kernel:
     """The compiler counts work and bytes for the largest sizes of a plan. They are scaled to the real ones."""
-    filled = math.prod(dims.evaluate(size, sizes) / dims.bound(size) for size in launch.sizes)
+    axes = {symbol.name for size in launch.sizes for symbol in dims.symbols_of(size)}
+    filled = math.prod(sizes[axis] / bucket_of(sizes[axis])[1] for axis in axes)
     tasks, work = (dims.evaluate(count, sizes) for count in (launch.tasks, launch.work))
     nbytes = sum(
         # A lookup reads little of its table.

@@ -78,7 +78,8 @@ def test_the_bound_weighs_each_kernel_by_its_time_on_one_thread():
 
 
 def test_the_profile_counts_the_work_of_the_real_batch(capsys):
-    kernels = ferrule_side.Training(replace(WORKLOADS["mlp"], batch=65), MACHINE).kernels(0)
+    for _ in ("compiled", "from the cache"):
+        kernels = ferrule_side.Training(replace(WORKLOADS["mlp"], batch=65), MACHINE).kernels(0)
     multiply_adds = 65 * (2 * 784 * 512 + 3 * 512 * 512 + 3 * 512 * 10)
     assert multiply_adds < sum(kernel.work for kernel in kernels) < 1.5 * multiply_adds
     floors.print_kernels("mlp", kernels, Limits(peak=2e6, bandwidth=1e15), threads=1)

@@ -66,7 +66,7 @@ def _globs(graph: Graph, item: object) -> list[str]:
 
 
 def _places(node: Node) -> Iterator[tuple[str, Call | str]]:
-    """The blocks that `node` is part of, with their names: the calls from the outermost, then the starts of its name."""
+    """The blocks that `node` is in, with their names: its calls from the outermost, then the starts of its name."""
     calls, call = [], node.call
     while call:
         calls.append(call)
