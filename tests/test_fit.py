@@ -1,8 +1,10 @@
 """`fit`, `evaluate` and `predict`."""
 
+import queue
 import re
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ferrule as fr
 from ferrule.core import progress
+from ferrule.graph import prefetching
+from ferrule.graph.batches import batches_of
 from ferrule.optimizers import SGD
 
 
@@ -272,6 +276,34 @@ def test_batches_that_are_uploaded_ahead_are_the_right_ones(dtype):
     assert_close(fr.InferenceGraph(graph, device="gpu").predict(reusing())["mean"], np.arange(40, dtype="float32"))
     with pytest.raises(fr.DataTypeError, match="input 'number': expected int64"):
         training.fit(data | {"number": np.zeros(61)}, epochs=1, batch_size=8)
+
+
+def test_the_next_batch_is_sent_during_a_run_and_to_other_memory(monkeypatch):
+    sent = queue.Queue()
+
+    class Stage:
+        def __init__(self):
+            self.host, self.device = np.empty(4, np.float32), np.empty(4, np.float32)
+
+        def room(self, shape, dtype):
+            return self.host[: shape[0]]
+
+        def send(self, array):
+            self.device[: len(array)] = array
+            sent.put(np.shares_memory(array, self.host))
+            return self.device[: len(array)]
+
+    monkeypatch.setattr(prefetching, "SMALLEST", 0)
+    inputs = {"x": fr.Graph().input("x", ("batch",))}
+    batches = batches_of({"x": np.arange(14, dtype=np.float32)}, inputs, 4)
+    ready = prefetching.Prefetcher(SimpleNamespace(gpu=0, stage=Stage), inputs).each(batches.each(seed=[0]))
+    for number, batch in enumerate(batches.each(seed=[0])):
+        arrays, count = next(ready)
+        if number == 0:
+            sent.get_nowait()
+        assert number == 3 or sent.get(timeout=60), "the next is gathered in place and sent before it is asked for"
+        assert (arrays["x"].tolist(), count) == (batch.read(None)["x"].tolist(), batch.samples)
+    assert next(ready, None) is None
 
 
 def test_a_terminal_gets_a_bar_and_a_log_only_lines(capsys, monkeypatch):

@@ -42,7 +42,7 @@ def run(device, kind="arrays", seed=0, **arguments):
     torch.manual_seed(seed)
     optimizer = fr.optimizers.Adam(fr.schedules.cosine(0.05, 9))
     training = trainer(device, optimizer, seed, options="deterministic")
-    arguments = {"epochs": 3, "batch_size": 8, "validation": DATA[kind](), "progress": False} | arguments
+    arguments = {"epochs": 3, "batch_size": np.int64(8), "validation": DATA[kind](), "progress": False} | arguments
     return dict(training.fit(DATA[kind](), **arguments)), bits_of(training.graph.state_dict())
 
 

@@ -128,7 +128,7 @@ class Fit:
             raise ArgumentError("checkpoint_every needs a file to write. Pass checkpoint=.")
         recipe = {
             "samples": self._batches.samples,
-            "batch_size": batch_size,
+            "batch_size": self._batches.batch_size,
             "shuffle": shuffle,
             "metrics": self._names,
             **({"ranks": team.place.size} if isinstance(self._batches, Stream) and team.place.size > 1 else {}),
