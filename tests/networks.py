@@ -53,9 +53,9 @@ def start_python(code, *arguments):
     return subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
 
 
-def output_of(process):
+def output_of(process, timeout=300):
     try:
-        output, _ = process.communicate(timeout=300)
+        output, _ = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0

@@ -24,6 +24,7 @@ Interval: TypeAlias = tuple[float, float]
 
 OPEN = 2**42
 """The upper end of a size that belongs to no bucket, in a plan that serves all sizes."""
+LONG_FORMULA = 1000  # Characters.
 
 
 class Atom(str):
@@ -246,6 +247,11 @@ def interval_of(dim: Dim) -> Interval:
 def bound(dim: Dim) -> int:
     """A number that the size `dim` never exceeds. Its named axes must have finite ranges."""
     return max(0, int(interval_of(dim)[1]))
+
+
+def is_long(dim: Dim) -> bool:
+    """Whether the formula of `dim` is long enough that repeating it in another should be avoided."""
+    return len(_identity(dim)) > LONG_FORMULA
 
 
 def is_open(dim: Dim) -> bool:

@@ -79,6 +79,13 @@ class CompilerError(Exception):
     """A fault in Ferrule itself, never the user's."""
 
 
+SYMPTOMS = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError),
+    CompilerError,
+)
+"""What code raises when it follows a file that makes no sense."""
+
+
 @contextmanager
 def blaming(culprit: str) -> Iterator[None]:
     """Name `culprit` in any `FerruleError` from the block that has not named a nearer one."""

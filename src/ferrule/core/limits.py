@@ -11,8 +11,9 @@ from ferrule.core.errors import FileFormatError, ShapeError
 MOST_RANK = 64  # NumPy's.
 MOST_ELEMENTS = 2**60  # At eight bytes each, offsets still fit in 64 bits.
 MOST_NODES = 10**6
-MOST_NESTING = 32
-"""Of lists and objects in JSON."""
+MOST_HEADER_BYTES = 10**8  # As safetensors has it.
+MOST_NESTING = 400
+"""Of lists and objects in a description. A size takes four for each quotient within a quotient."""
 MOST_FACTORS = 10**5
 """Of the formula for a size that depends on named axes."""
 
@@ -34,10 +35,10 @@ def check_node_count(count: int) -> None:
 
 
 def check_nesting(data: object) -> None:
-    """Refuse parsed JSON that is so deep that reading it could exhaust the stack."""
+    """Refuse data for JSON that is so deep that reading it could exhaust the stack."""
     level = [data]
     for _ in range(MOST_NESTING + 1):
-        holders = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-        level = [item for items in holders for item in items]
-    if level:
-        raise FileFormatError(f"the description nests more than {MOST_NESTING} levels deep, which is the limit.")
+        holders = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, (dict, list, tuple)))
+        if not (level := [item for items in holders for item in items]):
+            return
+    raise FileFormatError(f"the description nests more than {MOST_NESTING} levels deep, which is the limit.")

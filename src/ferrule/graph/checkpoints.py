@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ferrule.core.arguments import flag, text
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, UnknownNameError, blaming, listing
 from ferrule.graph import files
@@ -16,7 +17,7 @@ from ferrule.graph.files import PRIVATE, Arrays
 from ferrule.graph.graph import Path
 from ferrule.graph.initializers import checked
 from ferrule.graph.named import Named
-from ferrule.graph.optimizer import Optimizer, Savable
+from ferrule.graph.optimizer import Optimizer, Savable, checked_rate
 from ferrule.graph.parameters import Weight
 from ferrule.graph.saving import decode, describe_graph, encode, kernel_classes, rebuild_graph, reference, referent
 from ferrule.runtime.storage import Storage
@@ -108,6 +109,16 @@ def _run_in(description: Mapping[str, Any]) -> Mapping[str, Any]:
     return run
 
 
+def _names(names: Iterable[Any]) -> list[str]:
+    return [text("a name", name) for name in names]
+
+
+def _rate_of(run: Mapping[str, Any]) -> Any:
+    """It is checked here, before anything is written."""
+    rate = _rebuild(run["learning_rate"])
+    return rate if isinstance(rate, _UsersCode) else checked_rate(rate)
+
+
 def load(
     kind: type[TrainingGraph],
     path: Path,
@@ -122,12 +133,12 @@ def load(
         graph = rebuild_graph(description, arrays, classes)
         outputs = {name: referent(graph, place) for name, place in run["outputs"].items()}
         loss = outputs["loss"] if run.get("has_loss", True) else None
-        globs, slots = run["parameters"], list(run["slots"])
+        globs, slots = run["parameters"], _names(run["slots"])
         settings["recompute"] = run.get("recompute")
         stopped = [referent(graph, place) for place in run.get("stopped", ())]
         inputs = {name: arrays[f"{PRIVATE}input/{name}"] for name in run.get("trained_inputs", ())}
         precision = run.get("precision") if precision is None else precision
-        saved, rate = _rebuild(run["optimizer"]), _rebuild(run["learning_rate"])
+        saved, rate = _rebuild(run["optimizer"]), _rate_of(run)
     with blaming(os.fspath(path)):
         if optimizer is None and (needed := _users_code([saved, rate])):
             raise ArgumentError(f"the run used {needed!r}, which is your own code. Pass optimizer= with it.")
@@ -149,9 +160,10 @@ def load(
 def restore(training: TrainingGraph, path: Path) -> None:
     with files.reading(path) as (description, arrays):
         run = _run_in(description)
-        slots, rate = list(run["slots"]), _rebuild(run["learning_rate"])
-        inputs, has_rate = set(run.get("trained_inputs", ())), run["optimizer"] is not None
-        frozen = {n["name"]: n["frozen"] for n in description["graph"]["nodes"] if n["operation"] == "parameter"}
+        slots, rate = _names(run["slots"]), _rate_of(run)
+        inputs, has_rate = set(_names(run.get("trained_inputs", ()))), run["optimizer"] is not None
+        saved = (node for node in description["graph"]["nodes"] if node["operation"] == "parameter")
+        frozen = {text("name", node["name"]): flag("frozen", node["frozen"]) for node in saved}
     parameters = training.graph.parameters
     with blaming(os.fspath(path)), training._locked():
         weights = {name: parameter._weight for name, parameter in parameters.items()}

@@ -13,7 +13,14 @@ from safetensors.numpy import save_file
 
 from ferrule.core.arguments import integer
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import CompilerError, FerruleError, FileAccessError, FileFormatError, OutOfMemoryError, blaming
+from ferrule.core.errors import (
+    SYMPTOMS,
+    FerruleError,
+    FileAccessError,
+    FileFormatError,
+    OutOfMemoryError,
+    blaming,
+)
 from ferrule.core.files import accessing, replacing
 from ferrule.core.limits import check_nesting
 from ferrule.quantization.array import QuantizedArray, from_description
@@ -41,6 +48,7 @@ def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
     for name in [name for name, array in arrays.items() if isinstance(array, QuantizedArray)]:
         description.setdefault("quantized", {})[name], parts = arrays.pop(name)._describe()
         arrays |= {_part_name(name, part): array for part, array in parts.items()}
+    check_nesting(description)
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     text = json.dumps({"version": FORMAT_VERSION, **description, "checksums": checksums}, allow_nan=False)
     metadata = {"ferrule": text, "ferrule_checksum": str(zlib.crc32(text.encode()))}
@@ -101,18 +109,7 @@ def _interpreting() -> Iterator[None]:
         raise
     except MemoryError as error:
         raise OutOfMemoryError("the host has no room for what the file describes.") from error
-    except (
-        FerruleError,
-        LookupError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        AttributeError,
-        AssertionError,
-        StopIteration,
-        RuntimeError,
-        CompilerError,
-    ) as error:
+    except (FerruleError, *SYMPTOMS) as error:
         raise FileFormatError(f"the file's description is not valid ({type(error).__name__}: {error}).") from error
 
 

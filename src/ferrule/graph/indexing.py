@@ -71,7 +71,20 @@ def _range(start: Bound, stop: Bound, step: int, extent: Dim) -> tuple[Dim, Dim]
         default if end is None else dims.minimum(dims.maximum(_from_start(end, extent), low), high)
         for end, default in zip((start, stop), (low, high) if step > 0 else (high, low), strict=True)
     )
-    return first, dims.maximum(dims.ceildiv(last - first if step > 0 else first - last, abs(step)), 0)
+    span = last - first if step > 0 else first - last
+    if step > 0 and dims.is_long(extent) and isinstance(start, int | None) and isinstance(stop, int | None):
+        span = _short_span(start or 0, stop, extent) or span
+    return first, dims.maximum(dims.ceildiv(span, abs(step)), 0)
+
+
+def _short_span(start: int, stop: int | None, extent: Dim) -> Dim | None:
+    """The span of a slice, unless it is empty, in a formula that names `extent` once; or None if there is none.
+
+    The usual one cancels against its neighbours', but doubles in length with each slice of a slice.
+    """
+    if stop is None or stop < 0:
+        return (extent - start if start >= 0 else dims.minimum(-start, extent)) + (stop or 0)
+    return dims.minimum(stop, extent) - start if start >= 0 else None
 
 
 @operation("slice")

@@ -63,5 +63,5 @@ def _test(hint: Any) -> Test:
             isinstance(x, tuple) and len(x) == len(tests) and all(test(x[n], rank) for n, test in enumerate(tests))
         )
     if hint is bool:  # ONNX has integers for flags.
-        return lambda x, rank: isinstance(x, int)
+        return lambda x, rank: isinstance(x, int) and x in (0, 1)
     return lambda x, rank: isinstance(x, int | float if hint is float else hint) and not isinstance(x, bool)

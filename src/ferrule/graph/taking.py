@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.core import dims
+from ferrule.core.arguments import axis_of
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, check_convertible
 from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError
@@ -79,6 +80,7 @@ def _take(context: Context, x: Value, *indices: Value, axes: Axes, destination: 
     for index, extent in zip(later, extents[1:], strict=True):
         position = position * extent + index
     others = [axis for axis in range(x.ndim) if axis not in axes]
+    destination = axis_of(destination, len(others) + 1)
     lengths: list[Dim] = [x.shape[axis] for axis in others]
     lengths.insert(destination, dims.product(extents))
     merged = reshape(transpose(x, (*others[:destination], *axes, *others[destination:])), lengths)

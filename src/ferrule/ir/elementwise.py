@@ -6,19 +6,20 @@ of the result's gradient `dy`, the result `y` and the operands. At kinks and tie
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ferrule.core.dims import Shape, Symbolic
 from ferrule.core.dtypes import DataType, HostArray, Number, promote, type_of_number, working_type
-from ferrule.core.errors import DataTypeError
+from ferrule.core.errors import ArgumentError, DataTypeError
 from ferrule.ir.elements import Apply, Element, Inline, Reader
 from ferrule.ir.leaves import literal, size_of
 from ferrule.ir.value import OPERATORS, TensorType, Value
@@ -80,7 +81,13 @@ class Elementwise(Inline):
         return self.name
 
     def __call__(self, *operands: Operand) -> Value:
+        if len(operands) != self.arity:
+            raise ArgumentError(f"{self.name} takes {self.arity} operands, but got {len(operands)}.")
         return super().__call__(*aligned(*self.promoted(*operands)))
+
+    @cached_property
+    def arity(self) -> int:
+        return sum(x.default is x.empty for x in inspect.signature(self.emit).parameters.values())
 
     def promoted(self, *operands: Operand) -> list[Value]:
         """`operands` as values of the one type in which this operation uses them."""

@@ -13,7 +13,8 @@ import numpy as np
 
 from ferrule.backends.cpu.host import usable_cores
 from ferrule.core.arguments import integer, text
-from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, FileFormatError, blaming, listing
+from ferrule.core.errors import SYMPTOMS, ArgumentError, DataTypeError, FerruleError, FileFormatError, blaming, listing
+from ferrule.core.limits import check_nesting
 from ferrule.core.recent import remember
 from ferrule.core.settings import Optimization, Settings
 from ferrule.graph.configured import blamed
@@ -264,6 +265,7 @@ def restore(data: bytes | str, find: Callable[[str], type[Kernel]]) -> Kernel:
     """The kernel that `serialize` saved. `find` gives the class of a name."""
     try:
         description = json.loads(data)
+        check_nesting(description)
         if description["format"] != FORMAT:
             raise ValueError(f"its format is {description['format']!r}")
         if integer("version", description["version"], least=1) > VERSION:
@@ -271,7 +273,7 @@ def restore(data: bytes | str, find: Callable[[str], type[Kernel]]) -> Kernel:
         return _restore(description, find)
     except FileFormatError:
         raise
-    except (FerruleError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+    except (FerruleError, *SYMPTOMS) as error:
         raise FileFormatError(f"the data is not a serialized kernel: {error}") from error
 
 

@@ -11,8 +11,8 @@ from ferrule.ir.joining import section
 from ferrule.ir.leaves import Iota
 from ferrule.ir.matmul import matmul, swap
 from ferrule.ir.scan import scan
-from ferrule.ir.value import Value
-from ferrule.ir.views import assume_shape, full, reshape
+from ferrule.ir.value import Requirement, Value
+from ferrule.ir.views import assume_shape, full, require, reshape
 from ferrule.layers.activation import activation
 from ferrule.layers.sources import floats
 
@@ -42,6 +42,8 @@ class Recurrence:
 
     def gates(self, z: Value, first: int, count: int = 1) -> Value:
         """Some of the gates that lie side by side along the last axis of `z`."""
+        message = f"the weights give {z.shape[-1]} values, which are too few for gates of size {self.hidden}."
+        z = require(z, [Requirement(z.shape[-1] - (first + count) * self.hidden, message)])
         return section(z, z.ndim - 1, first * self.hidden, count * self.hidden)
 
     def run(self, cell: Cell, states: str, biases: Sequence[str], *, reverse: bool) -> tuple[Value, ...]:

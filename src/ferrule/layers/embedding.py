@@ -7,7 +7,7 @@ import numpy as np
 
 from ferrule.core.arguments import flag, integer, number
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import ArgumentError, OutOfRangeError
+from ferrule.core.errors import ArgumentError, OutOfRangeError, ShapeError
 from ferrule.graph.initializers import Initializer, first_values
 from ferrule.graph.layer import INTEGERS, Layer
 from ferrule.graph.operations import Context, operation
@@ -88,6 +88,8 @@ def _embedding(
     p_norm: float,
     scale_by_frequency: bool,
 ) -> Value:
+    if table.ndim != 2:
+        raise ShapeError(f"the table must have shape (count, features), but has {table.shape}.")
     embed = Embed(padding_index, scale_by_frequency, max_norm, p_norm)
     listed = reshape(checked(indices, table.shape[0]), (indices.size, 1))
     if max_norm is not None:

@@ -14,7 +14,7 @@ from ferrule.ir.elementwise import cast
 from ferrule.ir.normalization import GroupNormalize, Normalize, RMSNormalize, moments, normalized
 from ferrule.ir.reductions import count, mean
 from ferrule.ir.value import Requirement, Value
-from ferrule.ir.views import full, require, reshape
+from ferrule.ir.views import assume_shape, full, require, reshape
 from ferrule.layers.sources import fixed_length, floats
 
 MOMENTUM = 0.1
@@ -221,4 +221,5 @@ def _layer_normalization(context: Context, *sources: Value, axis: Axis, epsilon:
 @operation("rms_normalization")
 def _rms_normalization(context: Context, *sources: Value, epsilon: float) -> Value:
     dtype, (x, gain) = floats(*sources)
+    gain = assume_shape(gain, (x.shape[-1],), f"a gain of shape {gain.shape} does not fit input {x.shape}.")
     return cast(RMSNormalize((x.ndim - 1,), epsilon)(x, reshape(gain, (1,) * (x.ndim - 1) + gain.shape)), dtype)

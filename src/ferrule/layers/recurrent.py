@@ -186,6 +186,10 @@ def _lstm(
 ) -> tuple[Value, ...]:
     """One direction of one layer."""
     layer = Recurrence(context, sources, optional, activations)
+    if any(peepholes) and layer.given["peephole"].shape[0] != sum(peepholes):
+        raise ShapeError(
+            f"{sum(peepholes)} gates have peepholes, but their weights are {layer.given['peephole'].type}."
+        )
 
     def cell(states: list[Value], driven: Value) -> tuple[list[Value], list[Value]]:
         h, c = states

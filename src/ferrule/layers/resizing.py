@@ -92,6 +92,7 @@ def _upsample(
     if linear:
         dtype, (x,) = floats(x)
     # The last axis goes first, while the tensor is small: only along it do neighbours have to be gathered.
+    target: Any
     for axis, target in zip(reversed(range(x.ndim)), reversed(targets), strict=False):
         extent = shape[axis]
         up, down = (

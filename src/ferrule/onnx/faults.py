@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ferrule.core.errors import FerruleError, FileFormatError, OutOfMemoryError
+from onnx.shape_inference import InferenceError
+
+from ferrule.core.errors import SYMPTOMS, FerruleError, FileFormatError, OutOfMemoryError
 
 
 @contextmanager
@@ -18,5 +20,5 @@ def validating(subject: str) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise OutOfMemoryError(f"the host has no room for {subject}.") from error
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError, OSError) as error:
+    except (*SYMPTOMS, InferenceError, OSError) as error:
         raise FileFormatError(f"{subject} is not valid ({type(error).__name__}: {error}).") from error

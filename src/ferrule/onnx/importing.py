@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import FerruleError, FileFormatError, UnsupportedError, blaming
+from ferrule.core.limits import check_node_count
 from ferrule.graph.graph import Graph
 from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor
@@ -33,13 +34,14 @@ Sources = list[Tensor | None]
 @dataclass(frozen=True)
 class Scope:
     """What the nodes of one graph or function see. `path` starts their names, and `needed` are the values that
-    something reads. A function's input that is left out is None."""
+    something reads. A function's input that is left out is None. Unrolled loops import them `repeats` times."""
 
     values: MutableMapping[str, Tensor | None]
     opsets: Mapping[str, int]
     attributes: Attributes = field(default_factory=dict)
     path: str = ""
     needed: frozenset[str] = frozenset()
+    repeats: int = 1
 
 
 class Importer:
@@ -56,6 +58,7 @@ class Importer:
         self._narrow: dict[Tensor, int] = {}
         self._folded: dict[Hashable, Sequence[Tensor | None]] = {}
         self._expanding: set[int] = set()
+        self._imported = 0
 
     def run(self, nodes: Sequence[NodeProto], values: dict[str, Any]) -> None:
         """Add to `values` all that `nodes` compute from them."""
@@ -111,6 +114,8 @@ class Importer:
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope, outputs: Sequence[str]) -> Steps:
         values = scope.values
         ordered = in_order(nodes, values.maps[0] if isinstance(values, ChainMap) else values)
+        self._imported += len(ordered) + 1
+        check_node_count(max(self._imported, len(self.graph._nodes), scope.repeats * len(ordered)))
         scope = replace(scope, needed=frozenset([*outputs, *(name for node in ordered for name in reads(node))]))
         for node in ordered:
             name = scope.path + label(node)
@@ -195,7 +200,8 @@ class Importer:
             raise FileFormatError(f"it has {len(sources)} inputs, but its function takes {len(body.input)}.")
         values = dict(zip_longest(body.input, sources))
         attributes = {**{default.name: default for default in body.attribute_proto}, **attributes}
-        scope = Scope(values, {**outer.opsets, **opsets_of(body.opset_import)}, attributes, outer.path or f"{name}/")
+        opsets = {**outer.opsets, **opsets_of(body.opset_import)}
+        scope = Scope(values, opsets, attributes, outer.path or f"{name}/", repeats=outer.repeats)
         self._expanding.add(id(body))
         results: Sequence[Any] = yield self._nodes(body.node, scope, list(body.output))
         self._expanding.remove(id(body))

@@ -20,7 +20,7 @@ from ferrule.onnx.initializers import Initializers
 from ferrule.onnx.inputs import Shapes, declare_inputs, element_type
 from ferrule.onnx.reading import read_model
 from ferrule.onnx.structure import as_text, opsets_of
-from ferrule.onnx.support import check_supported, functions_of
+from ferrule.onnx.support import check_size, check_supported, functions_of
 
 Trainable = bool | str | Iterable[str]
 
@@ -60,6 +60,7 @@ def check_model(model: ModelProto) -> None:
     """Refuse, before any weight is read, a model that no choice of shapes or constants would help."""
     if not (model.graph.output and model.opset_import):
         raise FileFormatError("the model has no outputs or no opset. It is cut short, or is not an ONNX model.")
+    check_size(model.graph.node, functions_of(model))
     check_supported(model.graph.node, opsets_of(model.opset_import), functions_of(model))
     for value in model.graph.input:
         with blaming(f"input {value.name!r}"):

@@ -19,6 +19,8 @@ from ferrule.onnx.faults import validating
 from ferrule.onnx.skimming import LARGE, WITHIN, skim
 
 BINARY = "protobuf"
+MOST_SPARSE = 2**24
+"""Elements of a sparse tensor, which is made dense, unless it gives at least one in a thousand."""
 
 
 def format_of(path: Path) -> str:
@@ -45,6 +47,8 @@ def read_array(tensor: TensorProto | SparseTensorProto, model: Path | None) -> H
     with validating("its data"):
         if isinstance(tensor, SparseTensorProto):
             values, places = (read_array(part, model) for part in (tensor.values, tensor.indices))
+            if math.prod(tensor.dims) > max(MOST_SPARSE, 1000 * values.size):
+                raise FileFormatError(f"{values.size} values cannot stand for a tensor of shape {tuple(tensor.dims)}.")
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
             return dense

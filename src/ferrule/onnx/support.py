@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
 
 from onnx import FunctionProto, ModelProto, NodeProto, defs
 
-from ferrule.core.errors import UnsupportedError, listing
+from ferrule.core.errors import FileFormatError, UnsupportedError, listing
+from ferrule.core.limits import MOST_NODES, check_node_count
 from ferrule.onnx.operators import OPERATORS
 from ferrule.onnx.operators.registry import Operator
-from ferrule.onnx.structure import domain_of, label, opsets_of, subgraphs
+from ferrule.onnx.structure import domain_of, label, nested, opsets_of, subgraphs
 
 OLDEST, NEWEST = 7, 29
 """The opsets whose meanings the operators here follow. Before these, arithmetic did not broadcast as NumPy's does."""
@@ -73,6 +75,21 @@ def check_supported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], funct
     if certain:
         found = "; ".join(f"{operator} at {listing(names)}" for operator, names in missing.items())
         raise UnsupportedError(f"these operators are not supported: {found}.")
+
+
+def check_size(nodes: Iterable[NodeProto], functions: Functions) -> None:
+    """Refuse `nodes` if they are too many once their functions are written out, each of which may double them."""
+
+    def callees(nodes: Iterable[NodeProto]) -> list[tuple[str, str, str]]:
+        return [(domain_of(node), node.op_type, node.overload) for node in nested(nodes)]
+
+    calls, sizes = {key: callees(function.node) for key, function in functions.items()}, dict[object, int]()
+    try:
+        for key in TopologicalSorter(calls).static_order():
+            sizes[key] = min(1 + sum(sizes[callee] for callee in calls.get(key, ())), MOST_NODES + 1)
+    except CycleError as error:
+        raise FileFormatError(f"the function {error.args[1][0][1]!r} calls itself, which is a cycle.") from None
+    check_node_count(sum(sizes.get(callee, 1) for callee in callees(nodes)))
 
 
 def operator_table() -> str:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import FileFormatError, listing
-from ferrule.core.extras import require_extra
 from ferrule.core.files import accessing
 from ferrule.ir.quantized import Parts
 from ferrule.quantization.array import QuantizedArray, assemble, pack_codes
+from ferrule.quantization.gguf_header import Entry, Order, read_header
 
 IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 PLAIN = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
@@ -69,14 +69,6 @@ BLOCKS = {
 }
 
 
-class _Entry(NamedTuple):
-    name: str
-    kind: str
-    shape: tuple[int, ...]
-    offset: int
-    nbytes: int
-
-
 def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors of a GGUF file by name, and its metadata. It needs the `gguf` extra.
 
@@ -84,7 +76,11 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, A
     Any other is a NumPy array. Shapes are in NumPy's order.
     """
     with accessing(path) as source, source.open("rb") as file:
-        entries, metadata, order = _contents(source)
+        entries, metadata, order = read_header(file)
+        if metadata.get("split.count", 1) not in (0, 1):
+            raise FileFormatError(
+                "the file is one part of a split model. Join the parts with llama-gguf-split --merge."
+            )
         if unknown := [entry for entry in entries if entry.kind not in PLAIN | BLOCKS]:
             raise FileFormatError(
                 f"the tensors {listing(entry.name for entry in unknown)} have the block types "
@@ -92,34 +88,12 @@ def load_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, A
             )
         tensors = {}
         for entry in entries:
-            file.seek(entry.offset)  # Pages of the reader's map would count as the process's memory.
+            file.seek(entry.offset)  # Pages of a map would count as the process's memory.
             tensors[entry.name] = _tensor(entry, np.fromfile(file, np.uint8, entry.nbytes), order)
     return tensors, metadata
 
 
-def _contents(source: os.PathLike[str]) -> tuple[list[_Entry], dict[str, Any], Any]:
-    """Where each tensor is, the metadata, and the byte order."""
-    require_extra("gguf")
-    from gguf import GGUFReader
-
-    try:
-        reader = GGUFReader(source)
-        metadata = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
-    except (ValueError, LookupError, OverflowError, MemoryError) as error:
-        raise FileFormatError(
-            f"the file is cut short or damaged, is not an uncompressed GGUF file, or has a type of block that the "
-            f"gguf package does not know ({error})."
-        ) from error
-    if metadata.get("split.count", 0) > 1:
-        raise FileFormatError("the file is one part of a split model. Join the parts with llama-gguf-split --merge.")
-    entries = [
-        _Entry(x.name, x.tensor_type.name, tuple(reversed(x.shape.tolist())), int(x.data_offset), int(x.n_bytes))
-        for x in reader.tensors
-    ]
-    return entries, metadata, reader.byte_order
-
-
-def _tensor(entry: _Entry, data: HostArray, order: Any) -> HostArray | QuantizedArray:
+def _tensor(entry: Entry, data: HostArray, order: Order) -> HostArray | QuantizedArray:
     if entry.kind in PLAIN:
         values = data.view(np.dtype(PLAIN[entry.kind]).newbyteorder(order)).astype(PLAIN[entry.kind], copy=False)
         return (values.view(ml_dtypes.bfloat16) if entry.kind == "BF16" else values).reshape(entry.shape)

@@ -1,6 +1,7 @@
 """Branches that can be resolved at import, and loops over sequences."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 
 from onnx import GraphProto
@@ -38,8 +39,9 @@ def _scan(
     sequences = [moveaxis(x, axis, 0)[::step] for x, (axis, step) in walks]
     length, rows = sequences[0].shape[0], []
     if isinstance(length, int) and 1 <= length <= MOST_STEPS and all(x.shape[0] == length for x in sequences):
+        scope = replace(call.scope, repeats=call.scope.repeats * length)
         for elements in zip(*sequences, strict=True):
-            results = yield call.importer.subgraph(body, [*states, *elements], call.scope)
+            results = yield call.importer.subgraph(body, [*states, *elements], scope)
             states = results[:kept]
             rows.append(results[kept:])
         columns = [stack(column) for column in zip(*rows, strict=True)]

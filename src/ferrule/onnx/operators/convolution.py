@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from ferrule.core.dims import Shape
 from ferrule.core.errors import ShapeError
 from ferrule.graph.padding import pad
@@ -120,5 +118,6 @@ def _columns_to_image(call: Call, x: Tensor, image_shape: Tensor, block_shape: T
     axes = axes_of_window(image, kernel, **window)
     blocks = x.reshape(image[0] * image[1], area, *(axis.slide().count for axis in axes))
     spare = tuple(fixed((a.extent + sum(a.sides()) - a.reach) % a.stride, "the image's shape") for a in axes)
-    taps = call.constant(np.eye(area).reshape(area, 1, *kernel), x.dtype)
+    rows = call.graph.arange(area)
+    taps = call.importer.folder.fold((rows[:, None] == rows).astype(x.dtype).reshape(area, 1, *kernel))
     return _transposed(call, blocks, taps, output_padding=spare, **window).reshape(image)

@@ -20,6 +20,7 @@ from ferrule.onnx.operators.registry import Call, fixed, operator
 from ferrule.onnx.operators.shaping import along, cut
 
 EXACT = 2**24
+MOST_PARTS = 4096  # Of one sum. Each takes nodes of its own.
 WIDEST_CODE = 255
 
 
@@ -41,7 +42,7 @@ def _per(term: Tensor, x: Tensor, axis: int) -> Tensor:
 
 def _parts(length: Dim, most: int) -> list[slice] | None:
     """Equal parts of an axis, each of at most `most` positions; or None if there are no such."""
-    if not isinstance(length, int) or most < 1:
+    if not isinstance(length, int) or most < 1 or length > most * MOST_PARTS:
         return None
     size = -(-length // max(-(-length // most), 1))
     return [slice(start, start + size) for start in range(0, max(length, 1), max(size, 1))]

@@ -15,6 +15,8 @@ from ferrule.onnx.operators.reduction import norm
 from ferrule.onnx.operators.registry import Call, as_type, one_of, operator
 from ferrule.onnx.operators.shaping import along, cut
 
+MOST_CHANNELS = 4096  # In a window of `LRN`, which takes a node for each.
+
 
 def _check_stash_type(x: Tensor, stash_type: int) -> None:
     if data_type(stash_type).itemsize > working_type(x.dtype).itemsize:
@@ -121,7 +123,7 @@ def _lp_normalization(call: Call, x: Tensor, *, axis: int = -1, p: int = 2) -> T
 def _local_response(
     call: Call, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    reach = integer("size", size, least=1) - 1
+    reach = integer("size", size, least=1, most=MOST_CHANNELS) - 1
     squares = pad(square(widened(x)), [(0, 0), (reach // 2, reach - reach // 2), *[(0, 0)] * (x.ndim - 2)])
     first, *others = (cut(squares, 1, slice(start, start + x.shape[1])) for start in range(size))
     return as_type(x / (bias + alpha / size * sum(others, first)) ** beta, x.dtype)
