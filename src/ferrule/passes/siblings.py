@@ -13,6 +13,7 @@ from ferrule.core.dims import Shape
 from ferrule.ir.elementwise import Cast, Elementwise
 from ferrule.ir.function import Function
 from ferrule.ir.joining import MOST_JOINED, concatenate, sections
+from ferrule.ir.layout import Keep
 from ferrule.ir.leaves import Constant, Literal, State
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.products import unconverted, widened
@@ -118,7 +119,7 @@ def _merged(steps: list[list[Value]], new: Mapping[Value, Value]) -> Sequence[Va
 def _joined_rows(operands: Sequence[Value], shape: Shape) -> Value:
     ones = (1,) * (len(shape) - 1)
     rows = [broadcast(x.operands[0], (*ones, x.shape[-1])) if isinstance(x.op, Broadcast) else x for x in operands]
-    return broadcast(_joined(rows, len(ones)), shape)
+    return broadcast(Keep()(_joined(rows, len(ones))), shape)
 
 
 def _joined(parts: Sequence[Value], axis: int) -> Value:
