@@ -19,9 +19,10 @@ from ferrule.ir.elementwise import add
 from ferrule.ir.function import Function
 from ferrule.ir.interpreter import interpret
 from ferrule.ir.joining import concatenate, section
-from ferrule.ir.leaves import Input
+from ferrule.ir.leaves import Input, literal
 from ferrule.ir.matmul import MatMul, swap
 from ferrule.ir.parts import Bundle, parts
+from ferrule.ir.products import source_of
 from ferrule.ir.value import Primitive, Requirement, TensorType, Value, ancestry, rebuild
 from ferrule.ir.views import Broadcast, Identity, Transpose, reshape
 
@@ -177,11 +178,12 @@ class _Carry(NamedTuple):
         terms.remove(product)
         x, weights = product.operands
         rest = (first, _placeholder(first, 0), reduce(add, terms) if terms else or_zeros(None, first))
-        return _Carry([(or_zeros(None, x), _placeholder(x, 0), x), rest], weights)
+        has_rest = bool(terms) or source_of(first).op != literal(0, first.dtype).op
+        return _Carry([(or_zeros(None, x), _placeholder(x, 0), x), *[rest] * has_rest], weights)
 
     def join(self, parts: Iterable[Value]) -> Value:
         x, *rest = parts
-        return MatMul()(x, self.weights) + rest[0] if self.weights else x
+        return reduce(add, rest, MatMul()(x, self.weights) if self.weights else x)
 
 
 def _terms(x: Value) -> list[Value]:

@@ -118,6 +118,6 @@ def _gru(
         update, reset = (layer.activate(0, layer.gates(z, n) + layer.gates(driven, n)) for n in range(2))
         recalled = reset * layer.gates(z, 2) if reset_after else product(reset * h, 2, 1)
         candidate = layer.activate(1, recalled + layer.gates(driven, 2))
-        return [candidate + update * (h - candidate)], [z] if reset_after else [z, recalled]
+        return [candidate + update * (h - candidate)], [z, recalled, update, reset, candidate]
 
     return layer.run(cell, "h", ("bias_ih",), reverse=reverse)

@@ -203,8 +203,8 @@ def _lstm(
 
         kept = [gate(number, c) for number in range(3)]
         new_c = kept[1] * c + kept[0] * kept[2]
-        kept.append(gate(3, new_c))
+        kept += [gate(3, new_c), layer.activate(4, new_c)]
         # The gradient of an activation needs its argument or its result. Whichever it does not read costs nothing.
-        return [kept[3] * layer.activate(4, new_c), new_c], [gates, *kept]
+        return [kept[3] * kept[4], new_c], [gates, *kept]
 
     return layer.run(cell, "hc", ("bias_ih", "bias_hh"), reverse=reverse)

@@ -38,8 +38,13 @@ class Loop:
         while pending:
             wanted |= pending
             read = (Function.inputs_behind(op.body.function.outputs[number]) for number in pending)
-            pending = {number for numbers in read for number in numbers if number < op.carries} - wanted
+            pending = {self._holder(number) for numbers in read for number in numbers if number < op.carries} - wanted
         return sorted(wanted)
+
+    def _holder(self, carry: int) -> int:
+        """The output from which the next step reads a carry: its stack if that is kept, which saves a second copy."""
+        stacked = self.scan[0].carries + carry
+        return stacked if stacked in self.results else carry
 
     def body(self, precision: Precision) -> Function:
         function = self.scan[0].body.function
@@ -73,6 +78,8 @@ class Loop:
                 size = operand.type.nbytes
                 even, odd = workspace.part(used, size), workspace.part(used + aligned(size), size)
                 tracks[slot] = Track((odd, even), first=buffer)
+                if (holder := self._holder(number)) != number:
+                    tracks[slot] = replace(_along(self.results[holder], results[holder]), first=buffer, lags=True)
                 leaving[number] = Track((even, odd), last=results.get(number))
                 used += 2 * aligned(size)
             elif number < op.carries + op.sequences:

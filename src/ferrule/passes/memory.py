@@ -13,6 +13,8 @@ from ferrule.passes.collectives import seats_of
 from ferrule.passes.placement import Placement
 from ferrule.target.program import ALIGNMENT, Buffer, Slot, Space, aligned
 
+PAGE = 4096
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -76,7 +78,7 @@ def assign_memory(
 
     reuse = sum(lifetime.nbytes for lifetime in lifetimes.values()) > spare_bytes
     heirs = _inherit(groups, lifetimes) if reuse else {}
-    offsets, arena_bytes = plan_arena(list(lifetimes.values()), reuse=reuse)
+    offsets, arena_bytes = plan_arena(list(map(_skewed, lifetimes.values())), reuse=reuse)
     workspaces: dict[Group, Buffer] = {}
     for (owner, lifetime), offset in zip(lifetimes.items(), offsets, strict=True):
         buffer = Buffer(Slot(Space.ARENA), offset, lifetime.nbytes)
@@ -87,6 +89,13 @@ def assign_memory(
     buffers |= {x: workspaces[seat.group].part(seat.offset, x.type.nbytes) for x, seat in seats.items()}
     buffers |= {heir: buffers[owner] for heir, owner in heirs.items()}
     return Memory(buffers, workspaces, arena_bytes, prepared_bytes, bytes(constants), tuple(open_bytes))
+
+
+def _skewed(lifetime: Lifetime) -> Lifetime:
+    """Buffers a whole number of pages apart would put the same element of each into one set of a cache, and a kernel
+    may walk along more of them than a set has ways."""
+    is_pages = lifetime.nbytes > PAGE and lifetime.nbytes % PAGE == 0
+    return lifetime._replace(nbytes=lifetime.nbytes + ALIGNMENT * is_pages)
 
 
 def _inherit(groups: Sequence[Group], lifetimes: dict[Value | Group, Lifetime]) -> dict[Value, Value]:

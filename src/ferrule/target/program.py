@@ -97,12 +97,13 @@ class Launch:
 @dataclass(frozen=True)
 class Track:
     """A buffer for each step: those of `cycle` in turn, `stride` bytes further for each position in the
-    sequence. The `first` and `last` steps may have their own."""
+    sequence. The `first` and `last` steps may have their own. If it `lags`, a step has the position of the one before."""
 
     cycle: tuple[Buffer, ...]
     stride: Dim = 0
     first: Buffer | None = None
     last: Buffer | None = None
+    lags: bool = False
 
     @property
     def bases(self) -> list[Buffer]:
@@ -111,7 +112,7 @@ class Track:
     def places(self, positions: HostArray, sizes: Mapping[str, int], number: Callable[[Slot], int]) -> HostArray:
         """A row for each step: the `number` of its buffer's slot, and the offset."""
         places = np.resize([(number(base.slot), base.offset) for base in self.cycle], (len(positions), 2))
-        places[:, 1] += positions * dims.evaluate(self.stride, sizes)
+        places[:, 1] += np.roll(positions, int(self.lags)) * dims.evaluate(self.stride, sizes)
         for end, base in ((places[:1], self.first), (places[-1:], self.last)):
             if base:
                 end[:] = number(base.slot), base.offset

@@ -11,6 +11,7 @@ If the group's loops cover one section of the columns, a panel stands for its li
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, cycle
 
 from ferrule.backends.cpu.contraction import Contraction, choose_tiling
 from ferrule.backends.cpu.epilogue import LEAST_PREFETCHED, finish_row, prefetch_row
@@ -29,6 +30,9 @@ from ferrule.ir.groups import index_symbols
 from ferrule.lang.kernel import Pointer, Value
 from ferrule.lang.math import fma
 from ferrule.passes.sections import count_sections
+
+LONGEST_BURST = 32  # Cache lines.
+IN_FLIGHT = 8  # Independent multiply-adds that keep a core busy.
 
 
 class ContractionSchedule(WrittenSchedule[Contraction]):
@@ -161,8 +165,11 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
             height = tall if shorts == 0 else tall - dims.minimum(dims.maximum(tile + 1 - talls, 0), 1) * (tall - short)
             rows, left = dims.minimum(height, self.row_count - first), panel * tiling.columns
             self.prefetch_b(start, panel, first, tall)
-            with indexer.when(is_last), indexer.loop(dims.ceildiv(rows - section, sections)) as row:
-                prefetch_row(self.frame, self._outer_index(first + row * sections + section), left, tiling.columns)
+            # The last passes over a tile each fetch a row for the epilogue. All at once, they would stall the core.
+            passes = min(dims.bound(dims.product(axis.count for axis in self.blocks)) * sections, tall)
+            left_to_do = sections - 1 - section - is_last * sections
+            with indexer.when(passes - 1 - left_to_do), indexer.loop(dims.ceildiv(rows - left_to_do, passes)) as row:
+                prefetch_row(self.frame, self._outer_index(first + row * passes + left_to_do), left, tiling.columns)
             for high, count, applies in ((tall, talls, talls - 1 - tile), (short, shorts, tile - talls)):
                 if count != 0:
                     with indexer.when(0 if count == talls + shorts else applies):
@@ -179,14 +186,17 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         places = [[r * self.tiling.columns + at for at in lanes_at] for r in range(height)]
         corner = indexer.address(sums, row * self.tiling.columns)
         accumulators = start_tile(indexer, corner, places, continues if self.blocks else -1)
+        # A flat tile would wait for its own sums, so successive terms go to different copies of it.
+        copies = min(IN_FLIGHT // (height * len(lanes_at)), self.unroll)
+        chains = [accumulators, *(start_tile(indexer, corner, places, -1) for _ in range(copies - 1))]
         a_rows = [self.frame.pointers[self.a.tensor] + indexer.load(self.row_offsets, row + r) for r in range(height)]
 
         def multiply(spots: Sequence[Spot]) -> None:
-            for spot in spots:
+            for spot, tile in zip(spots, cycle(chains)):
                 depth = tuple(map(spot.locate, self.depth))
                 vectors = [self.b_vector(depth, column, at, width) for at in lanes_at]
                 along = self._a_offset(no_row, depth) - self._a_offset(no_row, (0,) * len(depth))
-                for pointer, line in zip(a_rows, accumulators, strict=True):
+                for pointer, line in zip(a_rows, tile, strict=True):
                     scalar = indexer.load(pointer, along)
                     for accumulator, vector in zip(line, vectors, strict=True):
                         accumulator.value = self.multiply_add(scalar, vector, accumulator.value)
@@ -203,6 +213,9 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
 
         with indexer.when(has_terms):
             visit(indexer, self.within[:-1], 1, [start], innermost if self.within else multiply)
+        for other in chains[1:]:
+            for total, part in zip(chain(*accumulators), chain(*other), strict=True):
+                total.value += part.value
         store_tile(indexer, corner, places, accumulators)
 
     def begin_block(self, start: Spot, left: Dim) -> None:
@@ -220,6 +233,8 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         if size < LEAST_PREFETCHED:
             return
         depth, share = tuple(map(start.locate, self.depth)), math.ceil(size / LINE / self.block_rows)
+        if share * height > LONGEST_BURST and dims.bound(self.rows) > self.block_rows:
+            return  # So many lines would stall the core, and other tasks have brought them near.
         several = self.tiling.panels > 1
         section, moves = (self.section + 1) % self.sections, (self.section + 1) // self.sections
         left = section * self.columns + (panel + several * moves) * columns
