@@ -18,7 +18,7 @@ from benchmarks.timing import Machine
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload
 
-MEMORY_STEPS = 10
+MEMORY_STEPS = 5
 
 
 def isolated(folder: str) -> dict[str, str]:
@@ -107,16 +107,18 @@ def _peak_bytes(module: str, environment: Mapping[str, str], *arguments: object)
 
 
 def print_memory(workloads: Mapping[str, Workload], machine: Machine) -> None:
+    peaks = "Ferrule, empty cache, MiB", "Ratio", "Warm cache, MiB", "Ratio"
     intermediates = "`device_memory_size`, MiB", "Really held, MiB", "Ratio"
-    report.heading("Peak memory of the process", "Ferrule, MiB", "PyTorch, MiB", "Ratio", *intermediates)
+    report.heading("Peak memory of the process", "PyTorch, MiB", *peaks, *intermediates)
     for name, workload in workloads.items():
-        with TemporaryDirectory() as cache:  # Empty, so that the compiler's memory counts.
-            ours = _peak_bytes(OURS, isolated(cache), workload, machine)
+        with TemporaryDirectory() as cache:
+            ours = [_peak_bytes(OURS, isolated(cache), workload, machine) for _ in ("empty", "warm")]
             with Worker(OURS, isolated(cache)) as worker:
                 stated, held = worker.call("intermediate_bytes", workload, machine)
         theirs = min(_peak_bytes(TORCH, settings, workload, machine) for settings in ALLOCATORS.values())
         report.row(
             f"`{name}`",
-            *(f"{ours / 2**20:.0f}", f"{theirs / 2**20:.0f}", f"{ours / theirs:.2f}"),
+            f"{theirs / 2**20:.0f}",
+            *(cell for peak in ours for cell in (f"{peak / 2**20:.0f}", f"{peak / theirs:.2f}")),
             *(f"{stated / 2**20:.3g}", f"{held / 2**20:.3g}", f"{stated / held:.2f}"),
         )

@@ -28,6 +28,11 @@ def test_a_chain_needs_two_buffers():
     assert plan_arena([Lifetime(1024, n, n + 1) for n in range(50)], reuse=True)[1] == 2048
 
 
+def test_a_small_buffer_does_not_strand_a_large_gap():
+    lives = [Lifetime(1024, 0, 1), Lifetime(256, 1, 3), Lifetime(2048, 2, 3)]
+    assert plan_arena(lives, reuse=True)[1] == 2048 + 256
+
+
 def test_neighbouring_gaps_merge():
     small = [Lifetime(256, 0, last) for last in (1, 2, 1)]
     assert plan_arena([*small, Lifetime(256, 0, 3), Lifetime(768, 3, 3)], reuse=True)[1] == 1024

@@ -9,6 +9,9 @@ import pytest
 from networks import bits_of, losses, samples, trainer
 
 import ferrule as fr
+from benchmarks.ferrule_side import intermediate_bytes
+from benchmarks.timing import Machine
+from benchmarks.workloads import Workload
 from ferrule.runtime import executable
 from ferrule.runtime.device import backend_of
 
@@ -36,6 +39,13 @@ def test_the_size_covers_a_step_in_parts_without_taking_its_memory(device):
     training.execute_gradient()
     training.update()
     assert training.device_memory_size == size >= training._site.arena.shape[0] >= 64 * 4096 * 4
+
+
+def test_the_size_is_close_to_what_whole_steps_really_hold():
+    """A step in parts must need little more: no prepared copies of weights, and no pieces of an activation's slope."""
+    workload = Workload("transformer", {"depth": 2, "heads": 2, "hidden": 512}, 8, (64, 128))
+    stated, held = intermediate_bytes(workload, Machine("cpu", threads=1))
+    assert stated == pytest.approx(held, rel=0.1)
 
 
 def test_an_axis_beyond_all_plans_is_refused():

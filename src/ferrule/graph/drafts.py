@@ -145,6 +145,7 @@ def _backward(
     lowering, scaling, trained = draft.lowering, training._updater.scaling, _trained(training)
     seeds = _seeds(training._loss, draft, list(given))
     weights = {weight: value for value, weight in lowering.weights.items() if weight in trained}
+    lowering.trained.update(weights.values())
     tensors = {x: lowering.values[x] for x in observed_tensors(training) if x in lowering.values}
     sources = [*weights.values(), *tensors.values()]
     twins = training._recomputation.twins(lowering)

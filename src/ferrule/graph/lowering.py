@@ -82,6 +82,7 @@ class Lowering:
         self.inputs: dict[str, Value] = {}
         self.states: dict[Storage, Value] = {}
         self.weights: dict[Value, Weight] = {}
+        self.trained: set[Value] = set()
         self.updates: dict[Value, Value] = {}
         self.companions: dict[Value, Value] = {}
         self.rank: Storage | None = None
@@ -169,6 +170,7 @@ class Lowering:
             updates={number[state]: new for state, new in self.updates.items() if changing},
             companions={number[slot]: number[parameter] for slot, parameter in self.companions.items()},
             precision=self.precision,
+            trained=frozenset(number[weight] for weight in self.trained if weight in number),
             flushes=self.training,  # Gradients and an optimizer's averages decay into them.
             parameters=frozenset(number[weight] for weight in self.weights if weight in number),
         )

@@ -31,6 +31,7 @@ class Function:
     The `steady` inputs of a loop's body are the same in every step. `precision` is that of its products, those in
     loops included. `parameters` are the numbers of the states that are a network's weights.
     `layouts` are those that some states have to keep. If it `flushes`, subnormal numbers may count as zero.
+    The `trained` states soon change even if it leaves them alone, so nothing is prepared from them.
 
     Passes add `status`: the number of the first check that failed, from 1, and the value that failed it.
     """
@@ -47,6 +48,7 @@ class Function:
     layouts: Mapping[int, Layout] = field(default_factory=dict)
     pause: Pause | None = None
     flushes: bool = False
+    trained: frozenset[int] = frozenset()
 
     @cached_property
     def values(self) -> list[Value]:
@@ -111,6 +113,7 @@ class Function:
         names = self.names
         lines = [f"function of {list(self.inputs)}, state {list(self.states)}, sharing {self.companions}"]
         lines += [f"  precision {self.precision}, parameters {sorted(self.parameters)}, flushes {self.flushes}"]
+        lines += [f"  trained {sorted(self.trained)}"]
         lines += [f"  state {index} lies as {layout}" for index, layout in self.layouts.items()]
         if pause := self.pause:
             lines += [f"  pause after {pause.inputs} inputs, {pause.outputs} outputs, before {sorted(pause.states)}"]

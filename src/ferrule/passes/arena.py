@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ferrule.target.program import aligned
 
+MOST_BY_SIZE = 1000  # Lifetimes. That plan takes time that is quadratic in them.
+
 
 class Lifetime(NamedTuple):
     """`nbytes` that launch number `first` writes, and that no launch after `last` reads."""
@@ -17,7 +19,31 @@ class Lifetime(NamedTuple):
 
 
 def plan_arena(lifetimes: Sequence[Lifetime], *, reuse: bool) -> tuple[list[int], int]:
-    """An offset for each lifetime, and the size of the arena. Each takes the smallest gap that it fits."""
+    """An offset for each lifetime, and the size of the arena: the smaller of two plans."""
+    plans = [_in_order(lifetimes, reuse)]
+    if reuse and len(lifetimes) <= MOST_BY_SIZE:
+        plans.append(_by_size(lifetimes))
+    return min(plans, key=lambda plan: plan[1])
+
+
+def _by_size(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
+    """From the largest, each takes the lowest place that is free throughout. So no small one splits a large gap."""
+    offsets = [0] * len(lifetimes)
+    taken: list[tuple[int, int, int, int]] = []  # Start, end, first and last, in order.
+    for number, (nbytes, first, last) in sorted(enumerate(lifetimes), key=lambda pair: -pair[1].nbytes):
+        offset = 0
+        for start, end, since, until in taken:
+            if since <= last and first <= until:
+                if start - offset >= nbytes:
+                    break
+                offset = max(offset, end)
+        offsets[number] = offset
+        bisect.insort(taken, (offset, offset + aligned(nbytes), first, last))
+    return offsets, max((end for _, end, _, _ in taken), default=0)
+
+
+def _in_order(lifetimes: Sequence[Lifetime], reuse: bool) -> tuple[list[int], int]:
+    """As each starts, it takes the smallest gap that it fits."""
     starting: dict[int, list[int]] = defaultdict(list)
     ending: dict[int, list[int]] = defaultdict(list)
     for number, lifetime in sorted(enumerate(lifetimes), key=lambda pair: -pair[1].nbytes):

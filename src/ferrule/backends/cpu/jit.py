@@ -39,9 +39,13 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialize(native: bool) -> None:
+    if native:  # The others would take memory.
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     try:
         llvm.check_jit_execution()
     except OSError as error:
@@ -50,8 +54,8 @@ def _initialize() -> None:
 
 def _machine(target: Target) -> Any:
     """A new target machine. An engine owns the one that it is given, so none is shared."""
-    _initialize()
     native = target.architecture == host_architecture()
+    _initialize(native)
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     hints = ["prfchw"] * ("avx2" in target.features)  # A core with AVX2 that lacks this prefetch ignores it.
     features = ",".join(f"+{feature}" for feature in (*target.features, *hints))
