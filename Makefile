@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(if $(filter gpu gpu:% --device=gpu%,$(ARGS)),.venv/extra-cuda)
 
-.PHONY: demo test test-slow bench docs
+.PHONY: demo test test-slow test-arm bench docs
 
 demo: .venv/library .venv/digits $(CUDA)
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -18,6 +18,9 @@ test: .venv/extra-dev .venv/digits
 
 test-slow: .venv/extra-dev .venv/extra-docs
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-arm: .venv/extra-dev .venv/arm/site
+	$(BIN)/pytest -m slow tests/test_arm.py $(ARGS)
 
 bench: .venv/extra-bench $(CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -34,6 +37,10 @@ $(BIN)/pip:
 
 .venv/extra-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+.venv/arm/site: pyproject.toml | $(BIN)/pip
+	sh tests/arm.sh $(BIN)/python .venv/arm
 	@touch $@
 
 # Only a data file of this package is read, so its dependencies stay out.

@@ -10,7 +10,7 @@ import pkgutil
 import subprocess
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,19 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """A Python process, with `environment` added to this one's. It starts by importing `module`."""
+    """A process of `python`, with `environment` added to this one's. It starts by importing `module`."""
 
-    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        environment: Mapping[str, str] | None = None,
+        python: Sequence[str | Path] = (sys.executable,),
+    ) -> None:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
         paths = [str(Path(__file__).parent.parent), *map(os.path.abspath, sys.path)]
         self._module = module
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, module],
+            [*python, "-m", __name__, module],
             env={**inherited, "PYTHONPATH": os.pathsep.join(paths), **(environment or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import running_cases
 import torch
-from guards import guarded
 
 import ferrule as fr
 from ferrule.core import dims
@@ -188,10 +188,7 @@ class Trial:
         return self.graph.input(name, shape, y.dtype)
 
     def executable(self, device):
-        if not self.case.training:
-            return fr.InferenceGraph(self.graph, device=device)
-        nothing = self.graph.constant(0.0)  # No gradient reaches a parameter from this loss, so none is updated.
-        return fr.TrainingGraph(self.graph, nothing, fr.optimizers.SGD(0), device=device, outputs=self.graph.outputs)
+        return running_cases.executable(self.graph, self.case.training, device)
 
     def expected(self):
         """PyTorch's value for each of the graph's outputs, and for each parameter after the run."""
@@ -227,15 +224,10 @@ def lowered(case):
 
 def check(case, device):
     trial = Trial(case)
-    feed = trial.inputs | trial.cotangents
-    with guarded(device) as guards:
-        fenced = {name: guards.fenced(array) for name, array in feed.items()}
-        actual = {name: np.array(x) for name, x in trial.executable(device).execute(fenced).items()}
-    assert all(fenced[name].tobytes() == array.tobytes() for name, array in feed.items()), "an input was changed"
-
+    actual = running_cases.execute(trial.graph, case.training, trial.inputs | trial.cotangents, device)
     values, weights = trial.expected()
     assert list(values) == list(trial.graph.outputs)
-    compare(trial, actual | trial.graph.state_dict(), values | weights)
+    compare(trial, actual, values | weights)
 
 
 def compare(trial, actual, wanted):
