@@ -262,11 +262,11 @@ exp = _float("exp", np.exp, kernel_math.exp, lambda dy, y, x: (dy * y,), cost=20
 expm1 = _float("expm1", np.expm1, kernel_math.expm1, lambda dy, y, x: (dy * (y + 1),), cost=30)
 log = _float("log", np.log, kernel_math.log, lambda dy, y, x: (dy / x,), cost=30)
 log1p = _float("log1p", np.log1p, kernel_math.log1p, lambda dy, y, x: (dy / (x + 1),), cost=40)
-tanh = _float("tanh", np.tanh, kernel_math.tanh, lambda dy, y, x: (dy * (1 - y * y),), cost=40)
+tanh = _float("tanh", np.tanh, kernel_math.tanh, lambda dy, y, x: (dy * (1 - y * y),), cost=25)
 erf = _float("erf", np.vectorize(math.erf, otypes=[float]), kernel_math.erf,
              lambda dy, y, x: (dy * (2 / math.sqrt(math.pi)) * exp(-(x * x)),), cost=45)
-sigmoid = _float("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda x: 1.0 / (1.0 + kernel_math.exp(-x)),
-                 lambda dy, y, x: (dy * (y * (1 - y)),), cost=25)
+sigmoid = _float("sigmoid", lambda x: 1 / (1 + np.exp(-x)), kernel_math.sigmoid,
+                 lambda dy, y, x: (dy * (y * (1 - y)),), cost=20)
 exp2 = _float("exp2", np.exp2, kernel_math.exp2, lambda dy, y, x: (dy * y * math.log(2),), cost=20)
 log2 = _float("log2", np.log2, kernel_math.log2, lambda dy, y, x: (dy / (x * math.log(2)),), cost=30)
 

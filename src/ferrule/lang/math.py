@@ -3,7 +3,7 @@
 A CPU's maths library is called once per lane, about twenty times slower than these polynomials. Their
 coefficients are least-squares fits of relative error at Chebyshev nodes. On every 61st float32, with and
 without fused multiply-add, the largest errors in units of the last place are 1.2 for `exp`, 0.9 for `log`,
-1.4 for `tanh` and `erf`, 2.1 for `expm1` and 2.6 for `log1p`. float64 has no tuned path and uses the library.
+1.4 for `erf`, 2.1 for `expm1`, 2.6 for `log1p` and 2.7 for `tanh`. float64 has no tuned path and uses the library.
 """
 
 import math
@@ -23,7 +23,6 @@ BIASED = ROUNDER + 2 * 127  # This also adds the biases of two exponent fields.
 EXP = (0.49999988, 0.16666518, 0.041669536, 0.008368942, 0.0013751314)
 EXPM1 = (0.5, 0.16666673, 0.041666593, 0.008332598, 0.0013891414, 0.00020101097, 2.4679553e-05)
 LOG = (-0.49999988, 0.33333337, -0.25001577, 0.20001175, -0.16608596, 0.14196686, -0.13261995, 0.12819512, -0.07473211)
-TANH = (-0.3333328, 0.13331431, -0.053739157, 0.020637862, -0.0057040425)
 ERF_NEAR = (0.12837917, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05)
 ERF_FAR = (-1.8496056, -2.6389675, -0.8431084, -0.04155609, 0.010028538, -0.001991371, 0.00027863454, -1.9585674e-05)
 
@@ -202,13 +201,22 @@ def exp(x: Value) -> Value:
     return _scaled_exp(shifted, fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)))
 
 
-def decay(x: Value) -> Value:
-    """e^x for a float32 `x` that is not positive, in two thirds of the instructions of `exp`. Below 1e-38 it is 0."""
-    x = (x < -88.0).select(-88.0, x)
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """2^n and r, such that e^x is 2^n * e^r. With `x` from -88 to 89, the first ranges from 0 to infinity."""
     shifted = fma(1 / math.log(2), x, ROUNDER + 127)  # Its low bits are the exponent field of 2^n.
     n = shifted - (ROUNDER + 127)
-    power = (shifted.bitcast(DataType.UINT32) << 23).bitcast(DataType.FLOAT32)
-    return polynomial(fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x)), (1.0, 1.0, *EXP)) * power
+    return (shifted.bitcast(DataType.UINT32) << 23).bitcast(x.dtype), fma(-LN2_LOW, n, fma(-LN2_HIGH, n, x))
+
+
+def decay(x: Value) -> Value:
+    """e^x for a float32 `x` below 89, in three quarters of the instructions of `exp`. It is 0 below 1e-38, and
+    infinite above 2.4e38."""
+    scale, r = _reduced((x < -88.0).select(-88.0, x))
+    return polynomial(r, (1.0, 1.0, *EXP)) * scale
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + (decay(-(x < -89.0).select(-89.0, x)) if x.dtype is DataType.FLOAT32 else exp(-x)))
 
 
 @for_float32
@@ -279,11 +287,11 @@ def expm1(x: Value) -> Value:
 
 @for_float32
 def tanh(x: Value) -> Value:
-    """An odd polynomial near 0, where 1 - 2 / (e^2x + 1) would cancel."""
-    size, square = abs(x), x * x
-    near = fma(size * square, polynomial(square, TANH), size)
-    far = 1.0 - 2.0 / (exp(size + size) + 1.0)
-    return with_sign_of(x, (size < 0.625).select(near, far))
+    """m / (m + 2) for m = e^2x - 1, whose 1 cancels exactly where x is small."""
+    size = abs(x)
+    scale, r = _reduced((size > 10.0).select(10.0, size) * 2.0)
+    m = fma(scale, fma(r * r, polynomial(r, EXP), r), scale - 1.0)
+    return with_sign_of(x, m / (m + 2.0))
 
 
 @for_float32
