@@ -257,7 +257,9 @@ def test_predict_says_why_batches_cannot_be_joined():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_batches_that_are_uploaded_ahead_are_the_right_ones(dtype):
+def test_batches_that_are_uploaded_ahead_are_the_right_ones(dtype, monkeypatch):
+    monkeypatch.setattr(prefetching, "SMALLEST", 0)
+    monkeypatch.setattr(prefetching, "PATIENCE", 1)
     graph = fr.Graph(seed=0)
     x, number = graph.input("x", ("batch", 2**17)), graph.input("number", ("batch",), "int64")
     graph.output("mean", x.mean(1))
@@ -294,6 +296,7 @@ def test_the_next_batch_is_sent_during_a_run_and_to_other_memory(monkeypatch):
             return self.device[: len(array)]
 
     monkeypatch.setattr(prefetching, "SMALLEST", 0)
+    monkeypatch.setattr(prefetching, "PATIENCE", 0)
     inputs = {"x": fr.Graph().input("x", ("batch",))}
     batches = batches_of({"x": np.arange(14, dtype=np.float32)}, inputs, 4)
     ready = prefetching.Prefetcher(SimpleNamespace(gpu=0, stage=Stage), inputs).each(batches.each(seed=[0]))

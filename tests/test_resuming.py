@@ -43,7 +43,8 @@ def run(device, kind="arrays", seed=0, **arguments):
     optimizer = fr.optimizers.Adam(fr.schedules.cosine(0.05, 9))
     training = trainer(device, optimizer, seed, options="deterministic")
     arguments = {"epochs": 3, "batch_size": np.int64(8), "validation": DATA[kind](), "progress": False} | arguments
-    return dict(training.fit(DATA[kind](), **arguments)), bits_of(training.graph.state_dict())
+    metrics = {"largest": training.graph.inputs["x"].max()}  # It tells which samples share a batch.
+    return dict(training.fit(DATA[kind](), metrics=metrics, **arguments)), bits_of(training.graph.state_dict())
 
 
 @pytest.fixture
@@ -127,8 +128,8 @@ def test_callbacks_see_each_step_and_epoch():
         progress.training.learning_rate = 0
 
     history, _ = run("cpu", epochs=2, batch_size=16, callbacks=[Recorder(), after_epoch])
-    steps = [[(epoch, batch, ["loss"]) for batch in range(2)] for epoch in range(2)]
-    assert seen == [("loss", "val_loss"), *steps[0], 1, *steps[1], 2]
+    steps = [[(epoch, batch, ["loss", "largest"]) for batch in range(2)] for epoch in range(2)]
+    assert seen == [("loss", "largest", "val_loss", "val_largest"), *steps[0], 1, *steps[1], 2]
     assert len(history["loss"]) == 2
 
 

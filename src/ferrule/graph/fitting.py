@@ -104,7 +104,7 @@ class Fit:
         callbacks: list[Callback],
         shown: bool,
     ) -> None:
-        self._training, self._data, self._epochs, self._shuffle = training, data, epochs, shuffle
+        self._training, self._sources, self._epochs, self._shuffle = training, (data, validation), epochs, shuffle
         self._team = team = training._team
         self._every, self._callbacks, self._shown = checkpoint_every, callbacks, shown and team.place.rank == 0
         team.agree({"epochs": epochs, "shuffle": shuffle, "checkpoint=": checkpoint is not None})
@@ -176,7 +176,7 @@ class Fit:
             {"whether the checkpoint exists": bool(self._checkpoint and os.path.exists(self._checkpoint.path))}
         )
         if self._checkpoint and (position := self._checkpoint.resume()):
-            set_loader_states(self._data, position.loader_states[self._team.place.rank :: self._team.place.size])
+            set_loader_states(self._sources, position.loader_states[self._team.place.rank :: self._team.place.size])
             if not position.batches:  # What an epoch measures may have changed.
                 position.means = Means(self._names)
             self._position, self._progress.history = position, History(position.records)
@@ -234,7 +234,7 @@ class Fit:
                     self._save()
 
     def _start_of_epoch(self, records: list[dict[str, float]]) -> Position:
-        states = chain.from_iterable(zip(*self._team.gather(loader_states(self._data)), strict=False))
+        states = chain.from_iterable(zip(*self._team.gather(loader_states(self._sources)), strict=False))
         return Position(records, Means(self._names), self._training.step_count, list(states))
 
     def _save(self) -> None:

@@ -20,6 +20,8 @@ from ferrule.target.backend import Backend, Stage
 
 SMALLEST = 2**20
 """Bytes in a batch below which a second thread costs more time than it saves."""
+PATIENCE = 8
+"""Batches that go the plain way first. Pinning memory takes longer than a short job could win back."""
 
 Ready = tuple[Mapping[str, Any], int]
 """The arrays of a batch by input name, and its number of samples."""
@@ -31,13 +33,14 @@ class Prefetcher:
     def __init__(self, backend: Backend, inputs: Mapping[str, Tensor]) -> None:
         self._backend, self._inputs = backend, inputs
         self._stages: defaultdict[tuple[int, str], Stage | None] = defaultdict(backend.stage)
+        self._count = 0
 
     def each(self, batches: Iterable[Batch]) -> Generator[Ready]:
         """Each of `batches`, valid until the next is asked for. The iterable runs on the calling thread."""
         batches = iter(batches)
         for batch in batches:
-            arrays = batch.read(None)
-            if self._backend.gpu is not None and _host_bytes(arrays.values()) >= SMALLEST:
+            arrays, self._count = batch.read(None), self._count + 1
+            if self._backend.gpu is not None and self._count > PATIENCE and _host_bytes(arrays.values()) >= SMALLEST:
                 yield from self._ahead((self._send(arrays, 0), batch.samples), batches)
             else:
                 yield arrays, batch.samples

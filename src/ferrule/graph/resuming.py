@@ -108,23 +108,24 @@ def _position(record: Mapping[str, Any]) -> Position:
     return Position(list(map(floats, record["epochs"])), means, first_step, states, batches)
 
 
-def loader_states(data: object) -> list[bytes]:
-    return [generator.get_state().numpy().tobytes() for generator in _generators(data)]
+def loader_states(sources: Iterable[object]) -> list[bytes]:
+    return [generator.get_state().numpy().tobytes() for generator in _generators(sources)]
 
 
-def set_loader_states(data: object, states: Iterable[bytes]) -> None:
-    for generator, state in zip(_generators(data), states, strict=False):
+def set_loader_states(sources: Iterable[object], states: Iterable[bytes]) -> None:
+    for generator, state in zip(_generators(sources), states, strict=False):
         try:
             generator.set_state(sys.modules["torch"].ByteTensor(list(state)))
         except RuntimeError as error:
             raise FileFormatError(f"PyTorch refuses the checkpoint's state of its generator: {error}.") from error
 
 
-def _generators(data: Any) -> list[Any]:
-    """Those of PyTorch from which `data`, if it is a `DataLoader`, draws its order and the seeds of its workers."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(data, torch.utils.data.DataLoader):
+def _generators(sources: Iterable[Any]) -> list[Any]:
+    """Those of PyTorch from which any `DataLoader` among `sources` draws its order and the seeds of its workers."""
+    torch: Any = sys.modules.get("torch")
+    loaders = [source for source in sources if torch and isinstance(source, torch.utils.data.DataLoader)]
+    if not loaders:
         return []
-    samplers = data.sampler, getattr(data.batch_sampler, "sampler", None)
-    own = (getattr(owner, "generator", None) for owner in (data, *samplers))
+    owners = (owner for x in loaders for owner in (x, x.sampler, getattr(x.batch_sampler, "sampler", None)))
+    own = (getattr(owner, "generator", None) for owner in owners)
     return list(dict.fromkeys([torch.default_generator, *(x for x in own if isinstance(x, torch.Generator))]))
