@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Case, Named, Trial, check, normal, to_numpy
+from rounding import MixedPrecision
 from torch import nn
 
 import ferrule as fr
@@ -44,13 +45,16 @@ FUSED = [
 ]
 
 
+def distance(actual, expected):
+    return float(np.linalg.norm(actual - to_numpy(expected)) / np.linalg.norm(to_numpy(expected)))
+
+
 def distances(case, precision, **settings):
     trial = Trial(case)
     outputs = fr.InferenceGraph(trial.graph, device="gpu", precision=precision, **settings).execute(
         trial.inputs | trial.cotangents
     )
-    pairs = {name: (outputs[name].numpy(), to_numpy(x)) for name, x in trial.expected()[0].items()}
-    return {name: float(np.linalg.norm(a - b) / np.linalg.norm(b)) for name, (a, b) in pairs.items()}
+    return {name: distance(outputs[name].numpy(), x) for name, x in trial.expected()[0].items()}
 
 
 @pytest.mark.parametrize("case", LOOPS, ids=str)
@@ -82,41 +86,38 @@ def test_attention_reads_nothing_beyond_a_shorter_input():
     inference.execute({"x": np.full((4, 2, 128, 64), np.nan)})
     x = torch.randn(3, 2, 77, 64, generator=torch.manual_seed(0), requires_grad=True)
     F.scaled_dot_product_attention(x, x, x, is_causal=True).square().sum().backward()
-    assert np.linalg.norm(inference.execute({"x": x.detach()})["dx"].numpy() - x.grad.numpy()) < 2e-2 * x.grad.norm()
+    assert distance(inference.execute({"x": x.detach()})["dx"].numpy(), x.grad) < 2e-2
 
 
-def image_network(generator):
-    graph = fr.Graph(seed=0)
-    stages = [(layers.Convolution(32, size, bias=False), layers.BatchNormalization()) for size in (3, 1, 3)]
-    y = layers.Sequential(*(layer for stage in stages for layer in stage))(graph.input("x", ("batch", 16, 28, 28)))
-    data = {"x": generator.normal(2, 1, (30, 16, 28, 28)), "y": generator.normal(size=(30, 32, 24, 24))}
-    return graph, layers.Loss("mean_squared_error")(y, graph.input("y", y.shape)), data
+def image_network():
+    """A graph, its loss, a batch, and the same network in PyTorch."""
+    graph, generator, relu = fr.Graph(), np.random.default_rng(0), layers.Activation("relu")
+    first, second = ((layers.Convolution(32, size, bias=False), layers.BatchNormalization()) for size in (3, 1))
+    y = layers.Sequential(*first, relu, *second)(graph.input("x", ("batch", 16, 28, 28)))
+    torch.manual_seed(0)
+    first, second = ((nn.Conv2d(n, 32, size, bias=False), nn.BatchNorm2d(32)) for n, size in ((16, 3), (32, 1)))
+    twin = nn.Sequential(*first, nn.ReLU(), *second)
+    graph.load_state_dict(twin.state_dict())
+    data = {"x": generator.normal(2, 1, (24, 16, 28, 28)), "y": generator.normal(size=(24, 32, 26, 26))}
+    return graph, layers.Loss("mean_squared_error")(y, graph.input("y", y.shape)), data, twin
 
 
 def test_convolutions_and_batch_statistics_in_16_bits():
-    graph, loss, data = image_network(np.random.default_rng(0))
-    network = nn.Sequential(
-        *(
-            layer
-            for before, size in ((16, 3), (32, 1), (32, 3))
-            for layer in (nn.Conv2d(before, 32, size, bias=False), nn.BatchNorm2d(32))
-        )
-    )
-    graph.load_state_dict(network.state_dict())
-    F.mse_loss(network(torch.tensor(data["x"]).float()), torch.tensor(data["y"]).float()).backward()
-    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0), device="gpu", precision="bfloat16")
-    gradients = training.gradients(data)
+    graph, loss, data, twin = image_network()
+    with MixedPrecision("bfloat16"):
+        F.mse_loss(twin.double()(torch.tensor(data["x"])), torch.tensor(data["y"])).backward()
+    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(1), device="gpu", precision="bfloat16")
     training.execute(data)
-    for number in (0, 2, 4):
-        expected = network[number].weight.grad.numpy()
-        assert np.linalg.norm(gradients[f"{number}.weight"].numpy() - expected) < 3e-2 * np.linalg.norm(expected)
-        variance = graph.state_dict()[f"{number + 1}.running_var"]
-        np.testing.assert_allclose(variance - 0.9, network[number + 1].running_var - 0.9, rtol=1e-2)
+    after = graph.state_dict()
+    for name, x in twin.named_parameters():
+        assert distance(to_numpy(x) - after[name], x.grad) < 2e-2, name
+    for number in (1, 4):
+        assert distance(after[f"{number}.running_var"] - 0.9, twin[number].running_var - 0.9) < 1e-3
 
 
 def test_deterministic_training_repeats_its_bits():
     def trained():
-        graph, loss, data = image_network(np.random.default_rng(0))
+        graph, loss, data, _ = image_network()
         training = fr.TrainingGraph(graph, loss, fr.optimizers.Adam(), device="gpu", options="deterministic")
         for _ in range(3):
             training.execute(data)
