@@ -1,17 +1,19 @@
 """Memory is known before a run, and does not grow."""
 
 import gc
+import sys
 import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
-from networks import bits_of, losses, samples, trainer
+from networks import bits_of, losses, output_of, samples, start_python, trainer
 
 import ferrule as fr
 from benchmarks.ferrule_side import intermediate_bytes
 from benchmarks.timing import Machine
 from benchmarks.workloads import Workload
+from ferrule.backends.cpu import host
 from ferrule.runtime import executable
 from ferrule.runtime.device import backend_of
 
@@ -92,14 +94,57 @@ def test_steps_leave_nothing_behind(device):
     tracemalloc.start()
     try:
         sizes = []
-        for steps in (100, 3000):
+        for steps in (100, 5000):
             for _ in range(steps):
                 training.execute(batch)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 3000  # Less than a byte for each step.
+    assert sizes[1] - sizes[0] < 5000  # Less than a byte for each step.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_hundreds_of_graphs_leave_nothing_behind(device):
+    """That includes what Python does not count: LLVM's memory and loaded code, files and threads."""
+    code = """
+import gc, os, threading
+import numpy as np
+import ferrule as fr
+
+def use(factor):
+    graph = fr.Graph()
+    loss = (graph.input("x", ("n",)) * graph.parameter("w", (), 1) * factor).sum()
+    fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device=sys.argv[1]).submit({"x": np.ones(9)}).result()
+
+def held():
+    for thread in threading.enumerate()[1:]:
+        while thread.is_alive():  # It ends once its executable has been collected.
+            gc.collect()
+            thread.join(0.01)
+    gc.collect()
+    with open("/proc/self/statm") as pages, open("/proc/self/maps") as maps:
+        resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return np.array([resident, len(gc.get_objects()), len(maps.readlines()), len(os.listdir("/proc/self/fd"))])
+
+for number in range(250):
+    if number % 10 == 0:
+        latest = held()
+    if number == 50:
+        first = latest
+    use(number // (3 if sys.argv[1] == "cpu" else 50) + 0.5)  # Each factor needs new code.
+print(*(held() - first))
+"""
+    resident, *counts = map(int, output_of(start_python(code, device)).split())
+    assert resident < 200 * 20_000 and max(counts) < 100  # Far less than one of anything for each graph.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_control_groups_cap_counts_what_the_process_holds(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(str(2**20))
+    monkeypatch.setattr(host, "CONTROL_GROUPS", tmp_path)
+    with pytest.raises(fr.OutOfMemoryError, match="has 0 free"):
+        trainer("cpu").execute(samples())
 
 
 def test_the_store_of_plans_has_a_bound(device, monkeypatch):

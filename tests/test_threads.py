@@ -148,6 +148,64 @@ def test_an_idle_worker_sleeps_and_lets_the_process_end():
 signal.alarm(60)
 while any("State:\\tS" not in open(f"/proc/self/task/{worker.native_id}/status").read() for _ in range(100)):
     time.sleep(0.01)
-print(np.array_equal(square(x), expected))
+start = time.process_time()
+time.sleep(1)
+print(time.process_time() - start < 0.05, np.array_equal(square(x), expected))
 """
-    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")) == "True"
+    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")) == "True True"
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("limit", "workers"),
+    [
+        ("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 0),
+        ("os.sched_getaffinity = lambda process: range(64); (host.CONTROL_GROUPS / 'cpu.max').write_text('3 1')", 2),
+        ("os.sched_getaffinity = lambda process: range(4); threading.stack_size(2**60)", 0),
+    ],
+    ids=["affinity", "quota", "no thread can start"],
+)
+def test_workers_keep_to_what_the_process_may_use(limit, workers, tmp_path):
+    code = THREADED_PRODUCT.replace(
+        "host.usable_cores = lambda: 2", f"host.CONTROL_GROUPS = Path(sys.argv[2]); {limit}"
+    )
+    code += (
+        """print(sum(x.name == "ferrule" for x in threading.enumerate()), np.allclose(expected, x @ x, atol=1e-3))"""
+    )
+    assert output_of(start_python(f"from pathlib import Path{code}", "cpu", tmp_path)) == f"{workers} True"
+
+
+@linux_only
+def test_a_process_ends_cleanly_in_the_middle_of_its_work(device, capfd):
+    code = """
+import atexit, ferrule as fr
+from networks import samples, trainer
+
+def busy():
+    while True:
+        square(x)
+
+training = trainer(sys.argv[1])
+threading.Thread(target=busy, daemon=True).start()
+futures = [training.submit(samples()) for _ in range(50)]
+atexit.register(lambda: print(training.step_count, np.array_equal(square(x), expected)))
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, device)) == "50 True"
+    assert not [line for line in capfd.readouterr().err.splitlines() if not line.startswith("ferrule: compiling")]
+
+
+@linux_only
+def test_a_forked_child_trains_and_submits_on_weights_of_its_own():
+    code = """
+from networks import losses, samples, trainer
+training, twin = trainer("cpu"), trainer("cpu")
+for each in (training, twin):
+    each.submit(samples()).result()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    training.submit(samples())
+    twin.execute(samples())
+    sys.exit(losses(training) != losses(twin))
+print(os.waitpid(child, 0)[1], training.step_count)
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")) == "0 1"

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 
 def after_fork(action: Callable[[], None]) -> None:
@@ -13,12 +14,21 @@ def after_fork(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
+class Renewable(Protocol):
+    def renew(self) -> None: ...
+
+
+def renew_after_forks(lock: Renewable) -> None:
+    """Renew `lock` now, and in each forked child."""
+    lock.renew()
+    _locks.add(lock)
+
+
 class Lock:
     """A re-entrant lock, used as `with lock.held:`, that starts out free in a forked child."""
 
     def __init__(self) -> None:
-        self.renew()
-        _locks.add(self)
+        renew_after_forks(self)
 
     def renew(self) -> None:
         self.held: AbstractContextManager[object] = threading.RLock()
@@ -29,5 +39,5 @@ def _renew_all() -> None:
         lock.renew()
 
 
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_locks: weakref.WeakSet[Renewable] = weakref.WeakSet()
 after_fork(_renew_all)

@@ -7,11 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count
 
 from ferrule.core.errors import CallOrderError
-from ferrule.core.locks import Lock
+from ferrule.core.locks import Lock, renew_after_forks
 
 _submitting = Lock()
 _numbers = count()
@@ -36,19 +36,26 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-class Guard(Lock):
+class Guard:
     """Protects a family of storages. While `visits` stands still, each has its true copy in the same place and no
     new writer, so a program that runs again need not look at them one by one.
-
-    `held` is the bare lock, except while submitted work has `turns`: then it first waits for those.
     """
 
     visits = 0
 
+    def __init__(self) -> None:
+        renew_after_forks(self)
+
     def renew(self) -> None:
-        super().renew()
-        self.bare = self.held
+        self.bare: AbstractContextManager[object] = threading.RLock()
         self.turns: deque[Turn] = deque()
+
+    @property
+    def held(self) -> AbstractContextManager[object]:
+        """The lock, once submitted work has had its `turns`. Being native, it is released even at Ctrl-C."""
+        if self.turns:
+            self.wait()
+        return self.bare
 
     def wait(self) -> None:
         own = _this_thread.turn
@@ -59,13 +66,6 @@ class Guard(Lock):
             ahead = next((turn for turn in reversed(self.turns) if own is None or turn.number < own.number), None)
         if ahead:
             ahead.done.wait()
-
-    def __enter__(self) -> None:
-        self.wait()
-        self.bare.__enter__()
-
-    def __exit__(self, *failure: object) -> None:
-        self.bare.__exit__(None, None, None)
 
 
 class Guards:
@@ -112,7 +112,6 @@ class Queue:
                 raise CallOrderError(f"nothing can be submitted now: {error}.") from error
             for guard in turn.guards:
                 guard.turns.append(turn)
-                guard.held = guard
 
 
 def _take(turn: Turn, earlier: Iterable[Turn], work: Callable[[], None]) -> None:
@@ -127,5 +126,4 @@ def _take(turn: Turn, earlier: Iterable[Turn], work: Callable[[], None]) -> None
             for guard in turn.guards:
                 if turn in guard.turns:  # It is not, if Ctrl-C came in the middle of `submit`.
                     guard.turns.remove(turn)
-                guard.held = guard if guard.turns else guard.bare
         turn.done.set()

@@ -47,7 +47,9 @@ def free_bytes() -> int:
     """Memory that can be had without swapping. Where the system does not say, all that it has."""
     if available := re.search(r"^MemAvailable: *(\d+) kB", _text(Path("/proc/meminfo")), re.MULTILINE):
         caps = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
-        return min([int(available[1]) * 1024, *(cap for (cap,) in caps)])
+        # What a group counts as used includes cached files, which give way. This process's own memory does not.
+        own = re.search(r"^RssAnon:\s*(\d+) kB", _text(Path("/proc/self/status")), re.MULTILINE)
+        return min([int(available[1]) * 1024, *(max(cap - int(own[1] if own else 0) * 1024, 0) for (cap,) in caps)])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
 
 

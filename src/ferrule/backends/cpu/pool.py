@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_int, c_int64, c_void_p, pythonapi
 from functools import cache
 from importlib.resources import files
@@ -106,12 +107,17 @@ class Pool:
             ctypes.cast(pythonapi[f"PyThread_{verb}_lock"], c_void_p).value for verb in ("acquire", "release")
         )
         words[SETTINGS : SETTINGS + 4] = np.array([self._threads, self._calibrate(), acquire, release])
+        # Launches need no worker, so if Ctrl-C or the system's limit stops this, they go on with those that there are.
+        self.started = True
+        with suppress(RuntimeError):
+            self._start_workers()
+
+    def _start_workers(self) -> None:
         for worker in range(1, self._threads):
             lock = PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", pythonapi))()
             PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", pythonapi))(lock, 1)
-            words[THREADS + (2 * worker + 1) * LINE + 1] = lock
+            self._words[THREADS + (2 * worker + 1) * LINE + 1] = lock
             threading.Thread(target=driver().work, args=(self.address, worker), name="ferrule", daemon=True).start()
-        self.started = True
 
     def _calibrate(self) -> int:
         """The spins that last `SPIN_SECONDS`. A pause takes from 1 to 140 cycles, depending on the core."""
