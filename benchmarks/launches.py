@@ -13,7 +13,7 @@ from benchmarks.peak import Limits
 from ferrule.backends.cpu.launcher import SHARED_LAUNCH
 from ferrule.core import dims
 from ferrule.passes.specialize import bucket_of
-from ferrule.target.program import Launch, Space
+from ferrule.target.program import SPLITS, Launch, Space
 
 MANY_THREADS = 32
 WORD = 4
@@ -45,9 +45,9 @@ class Kernel:
 
 def _kernel(launch: Launch, sizes: Mapping[str, int], seconds: float) -> Kernel:
     """The compiler counts work and bytes for the largest sizes of a plan. They are scaled to the real ones."""
-    axes = {symbol.name for size in launch.sizes for symbol in dims.symbols_of(size)}
+    axes = {symbol.name for size in launch.sizes for symbol in dims.symbols_of(size)} - {SPLITS}
     filled = math.prod(sizes[axis] / bucket_of(sizes[axis])[1] for axis in axes)
-    tasks, work = (dims.evaluate(count, sizes) for count in (launch.tasks, launch.work))
+    tasks, work = (dims.evaluate(count, sizes) for count in (launch.tasks * launch.splits, launch.work))
     nbytes = sum(
         # A lookup reads little of its table.
         min(buffer.nbytes * (1 if buffer.slot.space in (Space.STATE, Space.PREPARED) else filled), WORD * work)

@@ -64,3 +64,16 @@ def test_the_error_and_the_switch(traced, monkeypatch):
     monkeypatch.setenv("FERRULE_DISABLE", "winograd")
     assert error() < 1e-6
     assert len(traced) == 2
+
+
+def test_a_lone_task_is_split_among_threads(traced, monkeypatch):
+    monkeypatch.setattr(Patches, "pays", lambda *_: True)
+    monkeypatch.setattr(convolution.Plan, "cost", property(lambda p: (p.patches.side, p.ahead) != (4, IMAGE)))
+    graph, x = fr.Graph(seed=0), np.random.default_rng(0).normal(size=(1, 512, 20, 17)).astype(np.float32)
+    graph.output("y", Convolution(8, 3, padding=1, bias=False, name="c")(graph.input("x", x.shape)))
+    runners = [fr.InferenceGraph(graph, device="cpu", threads=threads) for threads in (1, 2)]
+    alone, shared = (runner.execute({"x": x})["y"] for runner in runners)
+    assert traced[0].plan.grid == (1, 1)
+    exact = torch.conv2d(to_torch(x), to_torch(graph.parameters["c.weight"].numpy()), padding=1).numpy()
+    np.testing.assert_allclose(shared, exact, atol=1e-5 * exact.max())
+    np.testing.assert_array_equal(shared, alone)

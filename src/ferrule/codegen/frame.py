@@ -18,7 +18,7 @@ from ferrule.lang.convert import from_memory, memory_type, to_memory
 from ferrule.lang.indexing import Guards, Indexer
 from ferrule.lang.user.script import LANES
 from ferrule.target.backend import Grid
-from ferrule.target.program import Buffer, Launch
+from ferrule.target.program import SPLITS, Buffer, Launch
 
 NAME = "KERNEL"
 """What an emitter calls a kernel, until the hash of its text gives it a name."""
@@ -51,7 +51,7 @@ def place_of(shape: Shape, index: Sequence[Dim]) -> dict[Symbol, Dim]:
 
 class Frame:
     def __init__(self, group: Group, buffers: Mapping[Value, Buffer], grid: Grid) -> None:
-        self.group, self.grid = group, grid
+        self.group, self.grid, self._splits = group, grid, 1
         tensors = [*group.sources, *(store.tensor for store in group.stores)]
         largest = max(dims.bound(dims.product(group.shape)), *(buffers[x].nbytes // x.dtype.itemsize for x in tensors))
         narrow = grid.narrow_indices and largest < LARGEST_NARROW and not group.is_open
@@ -78,6 +78,14 @@ class Frame:
         else:
             with self.kernel.when(self.pointers[self.group.guard].load().equals(0)):
                 yield
+
+    def splits(self, most: int) -> Dim:
+        """An axis for the grid of tasks, which the launcher makes just long enough for its threads.
+
+        It serves a schedule whose smaller tasks would cost more. The results must not depend on it.
+        """
+        self._splits = most
+        return Symbol(SPLITS, 1, most).dim if most > 1 else 1
 
     def evaluate(self, elements: Sequence[Element], spot: Spot) -> list[lang.Value]:
         values = dict(spot.known)
@@ -164,7 +172,8 @@ class Frame:
             buffers=tuple(self._arguments),
             written=len(self._written),
             sizes=tuple(symbol.dim for symbol in self.indexer.arguments),
-            tasks=tasks,
+            tasks=dims.substitute(tasks, {Symbol(SPLITS, 1, self._splits): 1}),
+            splits=self._splits,
             work=work if dims.is_open(work) else dims.bound(work),
             scratch_bytes=self.kernel.scratch_bytes,
             starts_early=self.kernel.starts_early,

@@ -16,6 +16,7 @@ from ferrule.core.dtypes import HostArray
 from ferrule.ir.layout import Layout
 
 ALIGNMENT = 256
+SPLITS = "$splits"
 STATUS_BYTES = 2 * ALIGNMENT
 
 
@@ -84,6 +85,8 @@ class Launch:
     """Whether the kernel itself waits for the launches that it depends on, and so may start before they end."""
     lanes: int = 0
     """Those of a task, on a device where kernels differ in that."""
+    splits: int = 1
+    """The most pieces that a task is cut into when threads outnumber tasks. The size `SPLITS` tells the kernel."""
     layer: str = ""
     """The first of the layers that it serves."""
     kind: str = ""

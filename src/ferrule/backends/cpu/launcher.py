@@ -1,5 +1,6 @@
 """Running a program: one native call, which reads the addresses of its memory from a table."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from ferrule.target.backend import Data, DirectCall, Signature
 from ferrule.target.collective import Collective
 from ferrule.target.program import (
     ALIGNMENT,
+    SPLITS,
     STATUS_BYTES,
     Buffer,
     Launch,
@@ -123,13 +125,14 @@ class Script:
         for launch in launches:
             tasks = dims.evaluate(launch.tasks, sizes)
             shared = self._pool is not None and tasks > 1 and dims.evaluate(launch.work, sizes) >= SHARED_LAUNCH
-            words += loaded.kernels[launch.routine], tasks, shared, len(launch.buffers) + len(launch.sizes)
+            splits = min(launch.splits, math.ceil(loaded.threads / tasks)) if shared else 1
+            words += loaded.kernels[launch.routine], tasks * splits, shared, len(launch.buffers) + len(launch.sizes)
             for buffer in launch.buffers:
                 if buffer.slot.space is Space.TRACK:
                     tracked.append((len(words), buffer.slot.number))
                 words += loaded.entry(buffer.slot), buffer.offset
             for size in launch.sizes:
-                words += 0, dims.evaluate(size, sizes)
+                words += 0, dims.evaluate(size, {**sizes, SPLITS: splits})
         steps = np.array([words], np.int64)
         if isinstance(item, Repeat):
             positions = item.positions(sizes)

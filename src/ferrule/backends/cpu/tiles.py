@@ -25,8 +25,33 @@ class Matrix(NamedTuple):
         return row * self.down + column * self.across
 
 
+class Stack(NamedTuple):
+    """The tiles from `start` up to `stop`, of a column of them in which the first few are `taller` by a row."""
+
+    height: int
+    taller: int
+    start: Dim
+    stop: Dim
+
+    @staticmethod
+    def of(target: Target, rows: int, columns: int) -> "Stack":
+        """Tiles of nearly equal height, because a short one would wait for its own multiply-adds."""
+        count = math.ceil(rows / min(MOST_ROWS, target.tile_rows * target.tile_vectors * target.lanes // columns))
+        return Stack(*divmod(rows, count), 0, count)
+
+    def top(self, tile: Dim) -> Dim:
+        """The first row of a tile."""
+        return tile * self.height + dims.minimum(tile, self.taller)
+
+
 def multiply(
-    indexer: Indexer, target: Target, sums: Matrix, a: Matrix, b: Matrix, sizes: tuple[Dim, Dim, int], adds: Dim = -1
+    indexer: Indexer,
+    target: Target,
+    sums: Matrix,
+    a: Matrix,
+    b: Matrix,
+    sizes: tuple[Dim | Stack, Dim, int],
+    adds: Dim = -1,
 ) -> None:
     """Store `a @ b` in `sums`, or add it to them if `adds` is not negative.
 
@@ -53,17 +78,18 @@ def multiply(
                 done += runs * unroll
         store_tile(indexer, corner, places, totals)
 
-    if not isinstance(rows, int):
+    if not isinstance(rows, int | Stack):
         with indexer.loop(dims.ceildiv(rows, target.tile_rows)) as number:
             tile(number * target.tile_rows, target.tile_rows)
         return
-    # Tiles of nearly equal height, because a short one would wait for its own multiply-adds.
-    count = math.ceil(rows / min(MOST_ROWS, target.tile_rows * target.tile_vectors // len(lanes)))
-    height, taller = divmod(rows, count)
-    for first, tiles, high in ((0, taller, height + 1), (taller * (height + 1), count - taller, height)):
-        if tiles:
-            with indexer.loop(tiles) as number:
-                tile(first + number * high, high)
+    height, taller, start, stop = rows if isinstance(rows, Stack) else Stack.of(target, rows, columns)
+    for first, end, high in (
+        (start, dims.minimum(stop, taller), height + 1),
+        (dims.maximum(start, taller), stop, height),
+    ):
+        if not dims.at_most(end, first):
+            with indexer.loop(end - first) as number:
+                tile((first + number) * high + taller * (high == height), high)
 
 
 def start_tile(indexer: Indexer, corner: Pointer, places: list[list[Dim]], adds: Dim) -> list[list[Variable]]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ferrule.backends.cpu.contraction import TASKS, panel_width
 from ferrule.backends.cpu.epilogue import finish_row, prefetch_row
 from ferrule.backends.cpu.targets import Target
-from ferrule.backends.cpu.tiles import Matrix, even_block, multiply
+from ferrule.backends.cpu.tiles import Matrix, Stack, even_block, multiply
 from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, Patches
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.nest import LINE
@@ -171,23 +171,32 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
     def __init__(self, frame: Frame, target: Target) -> None:
         super().__init__(frame)
         self.target, self.plan, self.patches = target, self.op.plan, self.op.plan.patches
-        self.grid = self.plan.grid
-        self.block, self.share = self.indexer.task(self.grid)
+        stack, indexer = Stack.of(target, self.patches.block, self.plan.width), self.indexer
+        tiles = dims.bound(stack.stop)
+        splits = frame.splits(min(tiles, math.ceil(TASKS / dims.bound(dims.product(self.plan.grid)))))
+        self.grid = (*self.plan.grid, splits)
+        self.block, self.share, split = indexer.task(self.grid)
+        start, stop = (n * tiles // splits for n in (split, split + 1))
+        if splits != 1:
+            start, stop = (indexer.bind(indexer.value(tile), tiles + 1) for tile in (start, stop))
+        self.stack = stack._replace(start=start, stop=stop)
+        self.first = stack.top(start)
+        self.members = dims.minimum(stack.top(stop), self.patches.members(self.block)) - self.first
         self.sums = self.k.scratch(FLOAT, self.patches.block * self.patches.points * self.plan.width)
         own = self.plan.runs * self.plan.apart(IMAGE) if self.plan.ahead == WEIGHTS else self.plan.apart(WEIGHTS)
         self.points = self.k.scratch(FLOAT, self.patches.points * own)
 
     def task(self) -> None:
-        indexer, plan, members = self.indexer, self.plan, self.patches.members(self.block)
+        indexer, plan, members = self.indexer, self.plan, self.members
         if plan.ahead == WEIGHTS:
             with indexer.loop(members) as member, indexer.loop(plan.runs) as run:
-                _image_points(self.frame, plan, self.block, run, member, self._image(run, 0))
+                _image_points(self.frame, plan, self.block, run, self.first + member, self._image(run, 0))
         with indexer.loop(dims.minimum(plan.panels, plan.all_panels - self.share * plan.panels)) as step:
             panel = self.share * plan.panels + step
             with indexer.loop(plan.runs) as run:
                 self._multiply(panel, run)
             with indexer.loop(members) as member:
-                self._finish(panel, member)
+                self._finish(panel, self.first + member)
 
     def _image(self, run: Dim, point: Dim) -> Pointer:
         if self.plan.ahead == IMAGE:
@@ -214,7 +223,7 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
                 Matrix(indexer.address(self.sums, point * plan.width), points * plan.width),
                 Matrix(self._image(run, point), plan.run),
                 Matrix(self._weights(panel, run, point), plan.width),
-                (self.patches.block, dims.minimum(plan.run, plan.channels - run * plan.run), plan.width),
+                (self.stack, dims.minimum(plan.run, plan.channels - run * plan.run), plan.width),
                 adds=run - 1,
             )
 
@@ -232,8 +241,8 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
     def _prefetch_results(self, panel: Dim, point: Dim) -> None:
         patches, side, width = self.patches, self.patches.side, self.plan.width
         share = math.ceil(patches.block * side / patches.points)
-        with self.indexer.loop(dims.minimum(share, patches.members(self.block) * side - point * share)) as step:
-            line = point * share + step
+        with self.indexer.loop(dims.minimum(share, self.members * side - point * share)) as step:
+            line = self.first * side + point * share + step
             sample, top, left = patches.corner(self.frame, self.block * patches.block + line // side)
             for column in range(side):
                 prefetch_row(self.frame, (sample, top + line % side, left + column), panel * width, width)

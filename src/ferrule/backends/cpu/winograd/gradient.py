@@ -21,6 +21,7 @@ from ferrule.ir.windows import Slides
 
 IMAGE, RESULT = 0, 1
 MOST_PATCHES, MOST_CHANNELS, MOST_FILTERS = 48, 32, 128  # Their points and sums about fill a second-level cache.
+FEWEST_FILTERS = 32
 IMAGE_COST, RESULT_COST, TAP_COST = 8, 6, 4  # What the transform of a point costs, in multiply-adds.
 
 
@@ -57,13 +58,15 @@ def gradient_in_patches(target: Target, image: Value, dy: Value, slides: Slides)
     """The gradient (3, 3, channels, filters) from placed channels-last tensors, if this way pays."""
     all_channels, all_filters = dims.bound(image.shape[3]), dims.bound(dy.shape[3])
     channels = even_block(all_channels, MOST_CHANNELS, target.lanes)
-    filters = even_block(all_filters, MOST_FILTERS, panel_width(target, all_filters))
-    across, down = math.ceil(all_filters / filters), math.ceil(all_channels / channels)
-    parts = math.ceil(TASKS / (across * down))
+    down, width = math.ceil(all_channels / channels), panel_width(target, all_filters)
 
     def plan(side: int) -> PatchGradient:
+        # Tasks come first from parts of the patches, which costs least, and then from fewer filters.
         count = dims.bound(Patches(image.shape[0], slides, side).count)
+        parts = math.ceil(TASKS / (down * math.ceil(all_filters / MOST_FILTERS)))
         part = even_block(count, max(math.ceil(count / parts), MOST_PATCHES * 2 // 3))
+        across = math.ceil(TASKS / (down * max(math.ceil(count / part), 1)))
+        filters = even_block(all_filters, min(max(all_filters // across, FEWEST_FILTERS), MOST_FILTERS), width)
         block = even_block(part, MOST_PATCHES)
         return PatchGradient(Patches(image.shape[0], slides, side, block), channels, filters, math.ceil(part / block))
 
