@@ -12,7 +12,7 @@ from ferrule.backends.cpu.contraction import TASKS, panel_width
 from ferrule.backends.cpu.epilogue import finish_row, prefetch_row
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import Matrix, Stack, even_block, multiply
-from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, Patches
+from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, VISIT_COST, Patches
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.nest import LINE
 from ferrule.codegen.written import WrittenSchedule
@@ -66,10 +66,11 @@ class Plan:
         (blocks, shares), filters = map(dims.bound, self.grid), self.all_panels * self.width
         patches, weights = blocks * self.patches.block, self.channels * filters
         if self.ahead == IMAGE:
-            transforms = patches * self.channels * LAUNCH_COST + blocks * weights * WEIGHT_COST
+            image, weight = self.runs * (self.run * LAUNCH_COST + VISIT_COST), blocks * WEIGHT_COST
         else:
-            transforms = shares * patches * self.channels * IMAGE_COST + weights * (LAUNCH_COST + blocks * FETCH_COST)
-        return self.patches.points * (patches * (weights + filters * RESULT_COST) + transforms)
+            image, weight = shares * self.runs * (self.run * IMAGE_COST + VISIT_COST), LAUNCH_COST + blocks * FETCH_COST
+        result = filters * RESULT_COST + self.all_panels * VISIT_COST
+        return self.patches.points * (patches * (weights + image + result) + weights * weight)
 
 
 def _plans(target: Target, batch: Dim, slides: Slides, channels: int, filters: int) -> Iterator[Plan]:
@@ -135,9 +136,10 @@ def _image_points(frame: Frame, plan: Plan, block: Dim, run: Dim, member: Dim, p
     plan.patches.spread(frame, 0, block * plan.patches.block + member, (run * plan.run, plan.run), to, image=True)
 
 
-def _weight_points(frame: Frame, plan: Plan, operand: int, panel: Dim, run: Dim, points: Pointer) -> None:
-    indexer, lanes, first = frame.indexer, frame.kernel.lanes, run * plan.run
-    with indexer.loop(dims.minimum(plan.run, plan.channels - first)) as channel, indexer.loop(plan.width // lanes) as n:
+def _weight_points(frame: Frame, plan: Plan, operand: int, panel: Dim, first: Dim, count: int, points: Pointer) -> None:
+    """Transform `count` channels from the `first` on, all of one run."""
+    indexer, lanes = frame.indexer, frame.kernel.lanes
+    with indexer.loop(dims.minimum(count, plan.channels - first)) as channel, indexer.loop(plan.width // lanes) as n:
         at = n * lanes + indexer.lane.dim
         column = panel * plan.width + at
         square = [
@@ -152,14 +154,16 @@ class PointsSchedule(WrittenSchedule[Points]):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         plan = self.op.plan
-        self.grid = (*self.result.shape[:2], plan.patches.block if plan.ahead == IMAGE else 1)
+        self.grid = (*self.result.shape[:2], plan.patches.block if plan.ahead == IMAGE else plan.run // self.k.lanes)
 
     def task(self) -> None:
         frame, indexer, plan = self.frame, self.indexer, self.op.plan
         outer, run, member = indexer.task(self.grid)
         points = indexer.address(frame.pointers[self.result], dims.ravel((outer, run, 0, 0), self.result.shape))
         if plan.ahead == WEIGHTS:
-            _weight_points(frame, plan, 0, outer, run, points)
+            skipped = member * self.k.lanes
+            to = indexer.address(points, skipped * plan.width)
+            _weight_points(frame, plan, 0, outer, run * plan.run + skipped, self.k.lanes, to)
         else:
             with indexer.when(plan.patches.members(outer) - 1 - member):
                 _image_points(frame, plan, outer, run, member, points)
@@ -211,7 +215,7 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
     def _multiply(self, panel: Dim, run: Dim) -> None:
         indexer, plan, points = self.indexer, self.plan, self.patches.points
         if plan.ahead == IMAGE:
-            _weight_points(self.frame, plan, WEIGHTS, panel, run, self.points)
+            _weight_points(self.frame, plan, WEIGHTS, panel, run * plan.run, plan.run, self.points)
         with indexer.loop(points) as point:
             if plan.ahead == IMAGE:
                 self._prefetch_weights(panel, run, point)

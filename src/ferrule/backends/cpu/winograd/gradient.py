@@ -7,7 +7,7 @@ from ferrule.backends.cpu.contraction import TASKS, panel_width
 from ferrule.backends.cpu.epilogue import finish_row, prefetch_row
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import Matrix, even_block, multiply
-from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, Patches
+from ferrule.backends.cpu.winograd.patches import FLOAT, PAIRS, TAPS, VISIT_COST, Patches
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.nest import LINE
 from ferrule.codegen.written import WrittenSchedule
@@ -29,12 +29,13 @@ IMAGE_COST, RESULT_COST, TAP_COST = 8, 6, 4  # What the transform of a point cos
 class PatchGradient(Scheduled):
     """(parts, 3, 3, channels, filters), from the channels-last image and gradient of the result.
 
-    A task takes so many `channels` and `filters`, and each part sums so many `blocks` of `patches`.
+    A task takes so many `channels` and `filters`, in panels of `width`. Each part sums so many `blocks` of `patches`.
     """
 
     patches: Patches
     channels: int
     filters: int
+    width: int
     blocks: int
 
     takes_epilogue = True
@@ -51,7 +52,8 @@ class PatchGradient(Scheduled):
     def cost(self) -> float:
         """For each channel and filter."""
         transforms = IMAGE_COST / self.filters + RESULT_COST / self.channels + TAP_COST / self.patches.block
-        return self.patches.points * dims.bound(self.patches.count) * (1 + transforms)
+        visits = VISIT_COST * (1 / self.filters + 1 / self.width) / self.channels
+        return self.patches.points * dims.bound(self.patches.count) * (1 + transforms + visits)
 
 
 def gradient_in_patches(target: Target, image: Value, dy: Value, slides: Slides) -> Value | None:
@@ -68,7 +70,8 @@ def gradient_in_patches(target: Target, image: Value, dy: Value, slides: Slides)
         across = math.ceil(TASKS / (down * max(math.ceil(count / part), 1)))
         filters = even_block(all_filters, min(max(all_filters // across, FEWEST_FILTERS), MOST_FILTERS), width)
         block = even_block(part, MOST_PATCHES)
-        return PatchGradient(Patches(image.shape[0], slides, side, block), channels, filters, math.ceil(part / block))
+        patches = Patches(image.shape[0], slides, side, block)
+        return PatchGradient(patches, channels, filters, width, math.ceil(part / block))
 
     op = min(map(plan, PAIRS), key=lambda op: op.cost)
     if not op.patches.pays(op.cost * down * channels, all_channels, 1):
@@ -81,7 +84,7 @@ class GradientSchedule(WrittenSchedule[PatchGradient]):
     def __init__(self, frame: Frame, target: Target) -> None:
         super().__init__(frame)
         op, (parts, _, _, self.channels, self.filters) = self.op, self.result.shape
-        self.target, self.width, points = target, panel_width(target, self.filters), op.patches.points
+        self.target, self.width, points = target, op.width, op.patches.points
         self.grid = (parts, dims.ceildiv(self.filters, op.filters), dims.ceildiv(self.channels, op.channels))
         self.part, across, down = self.indexer.task(self.grid)
         self.left, self.top = across * op.filters, down * op.channels

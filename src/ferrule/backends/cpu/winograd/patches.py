@@ -23,6 +23,7 @@ TAPS = 3
 PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
 """By the side of a patch. The usual 1 and 2 would make the errors of the larger side several times as large."""
 MOST_SHARE = 0.8  # Of a direct convolution's cost. Saving less is not worth the larger error.
+VISIT_COST = 200  # Multiply-adds for each point that take as long as finding a patch and starting its loops.
 
 Square = list[list[Value]]
 
