@@ -184,6 +184,9 @@ def parts_of_a_step():
     ours, single = pair()
     first, second, third = batches()
     assert_near(ours.gradients(mine(first)), single.gradients(first))
+    for call in (ours.gradients, ours.accumulate, ours.execute_forward):
+        with pytest.raises(fr.OutOfRangeError, match="label 3"):
+            call(on_last_rank(mine(first), y=np.full_like(mine(first)["y"], 3)))
     for training, own in ((ours, mine), (single, dict)):
         training.accumulate(own(first))
         training.execute_forward(own(second))
