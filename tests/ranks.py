@@ -204,6 +204,14 @@ def parts_of_a_step():
 
 
 @scenario
+def recomputed_blocks_and_other_gradients():
+    ours, single = pair(recompute=["first", "criterion"], options="compute_all_gradients")
+    step_both(ours, single, batches(2))
+    assert float(ours.gradient_tensor("loss")) == 1
+    assert_near({"x": ours.gradient_tensor("x")}, mine({"x": np.asarray(single.gradient_tensor("x"))}))
+
+
+@scenario
 def user_gradients():
     def network(seed):
         return perceptron(seed)[0], None

@@ -147,6 +147,7 @@ def _backward(
     weights = {weight: value for value, weight in lowering.weights.items() if weight in trained}
     lowering.trained.update(weights.values())
     tensors = {x: lowering.values[x] for x in observed_tensors(training) if x in lowering.values}
+    tensors = {x: draft.pooled.get(value, value) for x, value in tensors.items()}
     sources = [*weights.values(), *tensors.values()]
     twins = training._recomputation.twins(lowering)
     if scaling:

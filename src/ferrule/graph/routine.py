@@ -56,6 +56,8 @@ class Draft:
     """The weights whose gradients it accumulates."""
     adopted: set[Storage] = field(default_factory=set)
     """The storages that keep the layout that they have."""
+    pooled: Mapping[Value, Value] = field(default_factory=dict)
+    """For a rank's own scalars, those of the whole batch that have taken their place."""
 
     def trial(self) -> "Draft":
         """The draft that computes the same but gives and changes nothing, and fails if it meets a NaN."""

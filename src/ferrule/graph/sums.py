@@ -61,8 +61,8 @@ def of_forward(draft: Draft, counts: Value) -> None:
 
         whole = scalars.combined(terms, samples)
         draft.outputs |= {name: whole[x] for name, x in named.items()}
+        draft.pooled = {x: whole[x] for x in named.values()}
         draft.outputs[CheckRanks] = CheckRanks("failures", 0, 1)(cast(failures, DataType.INT64))
-        lowering.values |= {tensor: whole[x] for tensor, x in lowering.values.items() if x in named.values()}
         for state, total in zip(statistics, weighted, strict=True):
             lowering.updates[state] = cast(total / samples, state.dtype)
         # Ranks that change an element of a weight as they run, as `max_norm` does, all give it the same value.
