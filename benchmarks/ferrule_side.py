@@ -10,7 +10,7 @@ import ferrule as fr
 from benchmarks import ferrule_networks
 from benchmarks.launches import Kernel, time_kernels
 from benchmarks.timing import Contender, Machine
-from benchmarks.workloads import LEARNING_RATE, LOSS_SCALE, Workload
+from benchmarks.workloads import LOSS_SCALE, Workload
 
 
 def on_device(arrays: Mapping[str, np.ndarray], machine: Machine) -> Mapping[str, Any]:
@@ -29,7 +29,7 @@ class Training(Contender):
         x, y = (graph.input(name, ("batch", *array.shape[1:]), array.dtype.name) for name, array in data.items())
         logits = network(x)
         loss = fr.layers.Loss("softmax_cross_entropy")(logits, y)
-        optimizer = getattr(fr.optimizers, workload.optimizer)(LEARNING_RATE, **workload.optimizer_settings)
+        optimizer = getattr(fr.optimizers, workload.optimizer)(workload.learning_rate, **workload.optimizer_settings)
         graph.output("logits", logits)
         self._training = fr.TrainingGraph(
             graph,

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import torch_networks
 from benchmarks.timing import Contender, Machine
-from benchmarks.workloads import LEARNING_RATE, LOSS_SCALE, Workload
+from benchmarks.workloads import LOSS_SCALE, Workload
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -87,7 +87,7 @@ class Training(Contender):
         if machine.is_gpu and workload.optimizer != "SGD":  # SGD has no step count to keep on the device.
             settings |= {"capturable": True}
         kind = getattr(torch.optim, workload.optimizer)
-        self._optimizer = kind(self._network.parameters(), LEARNING_RATE, fused=True, **settings)
+        self._optimizer = kind(self._network.parameters(), workload.learning_rate, fused=True, **settings)
 
     def _compile(self) -> None:
         torch.compiler.reset()  # Otherwise a second workload would be compiled for varying sizes.

@@ -1,9 +1,11 @@
 """The sizes, data and optimizers of the training workloads. Each side builds the networks in its own module."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+
+LEARNING_RATE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Workload:
     shape: tuple[int, ...]
     classes: int = 10
     optimizer: str = "Adam"
+    learning_rate: ClassVar[float] = LEARNING_RATE
 
     def __str__(self) -> str:
         settings = ", ".join(f"{name} {setting}" for name, setting in self.settings.items())
@@ -38,7 +41,6 @@ class Workload:
         }
 
 
-LEARNING_RATE = 1e-3
 LOSS_SCALE = 2.0**10  # For float16. Low enough that neither side skips a step.
 
 WORKLOADS = {

@@ -1,7 +1,9 @@
 """What can be checked of the CUDA back end without a GPU: that its kernels compile, and what waits for what."""
 
+import math
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from harness import Case, all_cases, lowered, normal
@@ -98,6 +100,40 @@ def test_inference_reads_weights_in_16_bits_and_prepares_no_more(dtype, precisio
     calls, program = library_calls(function, {})
     assert [operands for operands, _, _ in calls] == ["bfloat16"]
     assert program.prepared_bytes // (2 * 1024 * 512) == copies
+
+
+def traced(runner, buckets):
+    """The program of an executable that was made for the CPU, without its code."""
+    return compile_function(runner._main().executable.function, buckets, Collecting(), Settings.read())
+
+
+def moved_bytes(program):
+    """What the program's own kernels read and write."""
+    return sum(buffer.nbytes for launch in program.step if launch.settings is None for buffer in launch.buffers)
+
+
+def test_a_transformer_block_makes_few_passes_over_its_activations(monkeypatch):
+    monkeypatch.setenv("FERRULE_DISABLE", "cache")
+    graph, shape = fr.Graph(), (64, 512, 128)
+    x = graph.input("x", ("batch", *shape[1:]))
+    x = x + fr.layers.MultiheadAttention(2, causal=True)(fr.layers.LayerNormalization()(x))
+    loss = fr.layers.FullyConnected(128)(fr.layers.LayerNormalization()(x)).mean()
+    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device="cpu", precision="bfloat16")
+    program = traced(training, {"batch": (33, 64)})
+    attention = [launch.settings for launch in program.step if launch.routine == "cudnn_attention"]
+    assert [(call["pitches"], call.get("packed")) for call in attention] == [((384,) * 3, None), ((384,) * 3, True)]
+    assert moved_bytes(program) / (2 * math.prod(shape)) < 25  # Separate column sums would add 4.
+
+
+def test_batch_normalization_makes_eight_passes_over_a_16_bit_image(monkeypatch):
+    monkeypatch.setenv("FERRULE_DISABLE", "cache")
+    graph, shape = fr.Graph(), (64, 32, 40, 40)
+    convolution = partial(fr.layers.Convolution, kernel_size=3, padding=1, bias=False)
+    stages = convolution(32), fr.layers.BatchNormalization(), fr.layers.Activation("relu"), convolution(8)
+    loss = fr.layers.Sequential(*stages)(graph.input("x", (64, 8, 40, 40))).mean()
+    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device="cpu", precision="bfloat16")
+    # The first element of each image counts as a ninth pass, and the network's own two ends as one and a half more.
+    assert moved_bytes(traced(training, {})) / (2 * math.prod(shape)) < 11
 
 
 def test_a_command_waits_for_just_those_that_it_conflicts_with():

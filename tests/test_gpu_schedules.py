@@ -10,6 +10,7 @@ from torch import nn
 
 import ferrule as fr
 from ferrule import layers
+from ferrule.passes import memory
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +33,7 @@ def joined(concatenate):
 
 LOOPS = [
     Case("rows-in-registers", layers.LayerNormalization(), nn.LayerNorm(776), [normal(Named("batch", 37), 776)]),
+    Case("rows-and-columns", layers.LayerNormalization(), nn.LayerNorm(136), [normal(Named("batch", 3), 1101, 136)]),
     Case("long-rows", layers.Softmax(), nn.Softmax(-1), [normal(3, 1800 * 4)]),
     Case("long-odd-rows", layers.Softmax(), nn.Softmax(-1), [normal(1100, Named("length", 131))]),
     Case("columns-in-chunks", lambda x: x.sum(0), lambda x: x.sum(0), [normal(Named("batch", 2051), 44)]),
@@ -58,8 +60,17 @@ def distances(case, precision, **settings):
 
 
 @pytest.mark.parametrize("case", LOOPS, ids=str)
-def test_large_loops(case):
+def test_large_loops(case, monkeypatch):
+    monkeypatch.setattr("ferrule.backends.cuda.teams.SMALL", 0)
     check(case, "gpu")
+
+
+def test_a_result_takes_the_place_of_what_its_last_pass_reads(monkeypatch):
+    def scores(softmax):
+        return lambda x, w: softmax(x @ w) @ w.T
+
+    monkeypatch.setattr(memory, "HUGE", 0)
+    check(Case("heir", scores(layers.Softmax()), scores(nn.Softmax(-1)), [normal(40, 32), normal(32, 2100)]), "gpu")
 
 
 @pytest.mark.parametrize("case", FUSED, ids=str)

@@ -12,6 +12,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 class Language(Workload):
     """A workload that predicts a token at each position."""
 
+    learning_rate = 1e-4  # At the usual rate the loss has spikes, after which no two runs agree.
+
     def data(self) -> dict[str, np.ndarray]:
         generator = np.random.default_rng(0)
         return {name: generator.integers(0, self.classes, (self.batch, *self.shape)) for name in ("x", "y")}

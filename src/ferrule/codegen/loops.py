@@ -10,12 +10,12 @@ from functools import reduce
 from ferrule.codegen.axes import Axis, visit
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.codegen.nest import Nest, choose_nest
-from ferrule.codegen.stages import levels, stages
 from ferrule.codegen.turning import trace_tile
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.ir.elements import Element, Total, cost_of
 from ferrule.ir.groups import Store
+from ferrule.ir.stages import levels, stages
 from ferrule.lang.kernel import Pointer, Value, Variable
 from ferrule.lang.math import across_lanes
 

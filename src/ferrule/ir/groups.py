@@ -71,6 +71,8 @@ class Group:
     stores: list[Store] = field(default_factory=list)
     guard: Value | None = None
     """A status. Unless it is 0, the group does nothing."""
+    crossing: tuple[int, int] | None = None
+    """A kept axis and a chunk of it, over which further totals run. Only a back end's `regroup` sets this."""
 
     @property
     def index(self) -> Shape:

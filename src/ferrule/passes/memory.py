@@ -7,6 +7,7 @@ from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.ir.groups import Group, Store
 from ferrule.ir.leaves import Constant, Input, State
+from ferrule.ir.stages import stages
 from ferrule.ir.value import Value
 from ferrule.passes.arena import Lifetime, plan_arena
 from ferrule.passes.collectives import seats_of
@@ -14,6 +15,8 @@ from ferrule.passes.placement import Placement
 from ferrule.target.program import ALIGNMENT, Buffer, Slot, Space, aligned
 
 PAGE = 4096
+
+HUGE = 2**26  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ def _inherit(groups: Sequence[Group], lifetimes: dict[Value | Group, Lifetime]) 
     heirs: dict[Value, Value] = {}
     for position, group in enumerate(groups):
         dying = [x for x in group.sources if (life := lifetimes.get(heirs.get(x, x))) and life.last == position]
-        for store in group.stores if not group.reduced else ():
+        for store in _written_last(group):
             y = store.tensor
             for x in dying if y in lifetimes else ():
                 owner = heirs.get(x, x)
@@ -115,6 +118,17 @@ def _inherit(groups: Sequence[Group], lifetimes: dict[Value | Group, Lifetime]) 
                     dying.remove(x)
                     break
     return heirs
+
+
+def _written_last(group: Group) -> list[Store]:
+    """The stores after which `group` does not pass over its sources again.
+
+    A kernel with several passes cannot keep at hand what it will overwrite, so there the result has to be huge.
+    """
+    if not group.reduced:
+        return group.stores
+    _, stores = [stage for stage in stages(group.stores) if any(stage)][-1]
+    return [store for store in stores if store.tensor.type.nbytes >= HUGE]
 
 
 def _replaces(group: Group, store: Store, x: Value) -> bool:

@@ -61,7 +61,8 @@ def run_passes(
         ("quantized", keep_packed),  # While products are still whole, and in float32.
         ("simplify", simplify),
         ("precision", narrow_activations),  # Before `legalize`, so that it sees composites whole.
-        ("merge", merge_siblings),  # After `precision`, which goes by the parameter that a product reads.
+        # After `precision`, which goes by the parameter that a product reads.
+        ("merge", partial(merge_siblings, fewest_rows=compiler.grid.merged_rows)),
         ("legalize", partial(legalize, compiler=compiler, disabled=disabled)),
         ("simplify", simplify),  # Decompositions bring new chances.
         ("split", partial(split_reductions, grid=compiler.grid)),  # Once every reduction exists.
@@ -84,10 +85,10 @@ def run_passes(
     ordered = sorted(order(definitions, wished), key=lambda definition: definition.value in placement.late)
     prepare, groups = fuse(ordered, wished, own, placement, enabled=fusing)
     groups = clear_results(groups)
-    step, rest = (
-        commit([group for group in groups if (group.stores[0].tensor in placement.late) == late], placement)
-        for late in (False, True)
+    halves = (
+        [group for group in groups if (group.stores[0].tensor in placement.late) == late] for late in (False, True)
     )
+    step, rest = (commit(compiler.regroup(half, disabled) if fusing else half, placement) for half in halves)
 
     scans = [group for group in step + rest if group.scheduled and isinstance(group.scheduled.op, Scan)]
     bodies = {

@@ -26,7 +26,7 @@ LARGEST_WEIGHT = 2**20  # Elements. Beside a larger product, a launch costs too 
 Users = Mapping[Value, Sequence[Value]]
 
 
-def merge_siblings(function: Function) -> Function:
+def merge_siblings(function: Function, fewest_rows: int) -> Function:
     function = rewrite(function, [])  # Each product has rounded the left operand for itself.
     users: dict[Value, list[Value]] = defaultdict(list)
     for value in function.values:
@@ -38,7 +38,7 @@ def merge_siblings(function: Function) -> Function:
             families[y.op, y.operands[0]].append(y)
     ends: dict[Value, list[list[Value]]] = {}
     for family in families.values():
-        if 1 < len(family) <= MOST_JOINED:
+        if 1 < len(family) <= MOST_JOINED and dims.bound(family[0].shape[0]) >= fewest_rows:
             steps = _common_steps(family, function, users)
             # Work that only one of them goes on to would lose its place in the epilogue.
             if all(isinstance(user.op, View) for y in steps[-1] for user in users[y]):

@@ -11,6 +11,7 @@ from ferrule.target.backend import Grid
 
 LONGEST_RUN = 2**15  # Terms added one after another. Rounding errors grow with the run, however many tasks.
 SHORTEST_RUN = 16  # Below this, writing the partial results costs as much as the tasks gain.
+ROW_SHARERS = 2
 
 
 def split_reductions(function: Function, grid: Grid) -> Function:
@@ -27,9 +28,11 @@ def split_reductions(function: Function, grid: Grid) -> Function:
         abreast = min(results, grid.lanes * grid.vectors) if in_lanes else 1
         shortest = max(SHORTEST_RUN, grid.task_elements // abreast) * (1 if in_lanes else grid.vectors)
         run = min(LONGEST_RUN, max(shortest, terms * math.ceil(results / abreast) // grid.tasks))
-        run *= grid.sharers if in_lanes and not dims.is_open(x.size) else 1
-        if terms < 4 * run:
+        sharers = grid.sharers if in_lanes and not dims.is_open(x.size) else 1
+        if terms < 4 * run * sharers:
             return None
+        # Short runs of whole rows can be summed by the kernel that makes those rows.
+        run *= min(sharers, ROW_SHARERS) if op.axes[-1] == len(op.axes) - 1 else sharers
         for first, axis in enumerate(op.axes):
             chunk = run // dims.bound(count(x, op.axes[first + 1 :]))
             if chunk:

@@ -64,6 +64,8 @@ class Grid:
     """Whether it pays to ask ahead for memory that will be read out of order."""
     sharers: int = 1
     """About how many groups of a task's lanes can share the terms of adjacent totals, if their number has a bound."""
+    merged_rows: int = 1
+    """The fewest rows from which products of one operand are faster as one wide product than side by side."""
     cheap: int = 12
     """Instructions that take no longer than storing a value and reading it back."""
     outputs_fastest: bool = False
@@ -84,6 +86,9 @@ class Compiler(Protocol):
 
     def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
         """A `Rule` that replaces the composites which this back end takes whole, and tidies up after that."""
+
+    def regroup(self, groups: list[Group], disabled: frozenset[Optimization]) -> list[Group]:
+        """`groups`, with those joined that only this back end has one kernel for."""
 
     def workspace_bytes(self, group: Group) -> int:
         """Memory that the launch of `group` needs for itself while it runs."""

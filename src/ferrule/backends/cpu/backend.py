@@ -64,6 +64,9 @@ class CpuCompiler:
             value, self.target, winograd=Optimization.WINOGRAD not in disabled
         )
 
+    def regroup(self, groups: list[Group], disabled: frozenset[Optimization]) -> list[Group]:
+        return groups
+
     def workspace_bytes(self, group: Group) -> int:
         return 0
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.backends.cuda.epilogues import with_bias
 from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
+from ferrule.backends.cuda.pieces import position_in_source
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -16,12 +17,13 @@ from ferrule.ir.attention import Attention
 from ferrule.ir.composite import GradientOf
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.groups import index_symbols
+from ferrule.ir.joining import section
 from ferrule.ir.layout import Place
 from ferrule.ir.leaves import Iota, literal
 from ferrule.ir.parts import Bundle, parts
 from ferrule.ir.products import source_of, unconverted, widened
 from ferrule.ir.value import TensorType, Value, rebuild
-from ferrule.ir.views import View, move_axis, reshape
+from ferrule.ir.views import move_axis, reshape
 from ferrule.passes.precision import NARROW_TYPES, widened_from
 
 SHORTEST = 33  # With fewer queries or keys the scores are small, and not worth the second that a plan takes to build.
@@ -68,10 +70,15 @@ class FusedAttention(LibraryCall, Bundle):
 
 @dataclass(frozen=True)
 class FusedAttentionGradients(FusedAttention):
-    """The gradients of queries, keys and values. After those three it takes both results and the first's gradient."""
+    """The gradients of queries, keys and values. After those three it takes both results and the first's gradient.
+
+    If they are `packed`, there is one result, in which they lie as the operands do in theirs.
+    """
+
+    packed: bool
 
     def result_types(self, q: TensorType, *others: TensorType) -> list[TensorType]:
-        return [q, *others[:2]]
+        return [TensorType((*q.shape[:2], self.pitches[0]), q.dtype)] if self.packed else [q, *others[:2]]
 
     def work(self, y: Value) -> Dim:
         return 5 * super().work(y) // 2
@@ -105,7 +112,14 @@ def fused_attention(value: Value, precision: Precision, races: bool) -> Value | 
     y, logarithms = parts(FusedAttention(*settings)(*placed, *bounds))
     if isinstance(value.op, GradientOf):
         dy = Place()(_by_position(_narrowed(value.operands[0], dtype)))
-        y = parts(FusedAttentionGradients(*settings)(*placed, y, logarithms, dy, *bounds))[value.op.index]
+        packed, number = _fill_one_tensor(placed, starts, pitches), value.op.index
+        gradients = parts(FusedAttentionGradients(*settings, packed)(*placed, y, logarithms, dy, *bounds))
+        shape = placed[number].shape
+        y = (
+            reshape(section(gradients[0], 2, starts[number], shape[2] * shape[3]), shape)
+            if packed
+            else gradients[number]
+        )
     return widened(reshape(move_axis(y, 1, 2), value.shape))
 
 
@@ -139,18 +153,21 @@ def _dense(x: Value) -> tuple[Value, int, int]:
 
 def _where_it_lies(x: Value) -> tuple[Value, int, int] | None:
     """`x` as a view of memory, with its start and its pitch, if it has the same columns of each row of a tensor."""
-    source, view, index = source_of(x), x, index_symbols(x.shape)
-    at = index
-    while view is not source:
-        assert isinstance(view.op, View)
-        at, view = view.op.source(at, view.operands[0].type), view.operands[0]
+    source, index = source_of(x), index_symbols(x.shape)
     pitch = source.size // (x.shape[0] * x.shape[1])
-    start = (
-        dims.ravel(at, source.shape) - dims.ravel(index[:2], x.shape[:2]) * pitch - dims.ravel(index[2:], x.shape[2:])
-    )
+    row, column = dims.ravel(index[:2], x.shape[:2]), dims.ravel(index[2:], x.shape[2:])
+    start = position_in_source(x, index) - row * pitch - column
     if not (isinstance(start, int) and isinstance(pitch, int)) or start % ALIGNED or pitch % ALIGNED:
         return None
     return (rebuild([x], {source: Place()(source)})[0], start, pitch) if pitch >= _dense(x)[2] else None
+
+
+def _fill_one_tensor(operands: Sequence[Value], starts: Sequence[int], pitches: Sequence[int]) -> bool:
+    ends = {start + x.shape[2] * x.shape[3] for start, x in zip(starts, operands, strict=True)}
+    alike = len({(x.shape[1], pitch) for x, pitch in zip(operands, pitches, strict=True)}) == 1
+    return (
+        alike and len(set(starts)) == len(starts) and {*starts, pitches[0]} == {0, *ends} and len(ends) == len(starts)
+    )
 
 
 def _bounds_of_samples(q: Value, k: Value) -> Sequence[Value]:

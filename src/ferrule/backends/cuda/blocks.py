@@ -6,18 +6,20 @@ follows from that alone, and there are no atomics.
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
+from itertools import zip_longest
 
 from ferrule.backends.cuda import runs
+from ferrule.backends.cuda.crossing import CrossTotal
 from ferrule.backends.cuda.emitter import LANES
 from ferrule.backends.cuda.runs import Run
 from ferrule.backends.cuda.teams import Teams, positions
 from ferrule.codegen.frame import Frame, Spot
-from ferrule.codegen.stages import stages
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbol
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Element, Total, walk
 from ferrule.ir.groups import Store
+from ferrule.ir.stages import stages
 from ferrule.lang.kernel import Pointer, Value, Variable
 
 RADIX = 4  # Warps whose partial totals meet in one round through shared memory.
@@ -35,16 +37,20 @@ class BlockSchedule:
         self.team = self.lane // plan.members if plan.along_terms else self.lane % plan.teams
         self.abreast = 1 if plan.along_terms else plan.run
         """Results that a team owns."""
+        self._columns: dict[tuple[Element, Dim], list[Variable]] = {}
+        """For each total that crosses and each step, the sums of that run."""
 
     def trace(self) -> tuple[Dim, Dim]:
         """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
         plan, group = self.plan, self.frame.group
-        turns = 1 if plan.reduced else plan.unrolled
+        turns = group.crossing[1] // plan.teams if group.crossing else 1 if plan.reduced else plan.unrolled
         tasks = dims.ceildiv(positions(plan.kept), turns * plan.teams)
-        (task,) = self.indexer.task([tasks])
-        results = [(task * turns + turn) * plan.teams + self.team for turn in range(turns)]
+        first = self.indexer.task([tasks])[0] * turns * plan.teams
+        results = [first + turn * plan.teams + self.team for turn in range(turns)]
         with self.frame.guarded():
-            if plan.reduced or any(store.per_total for store in self.stores):
+            if group.crossing:
+                self._cross(first, turns)
+            elif any(store.per_total for store in self.stores) or plan.reduced:
                 for result in results:
                     self._reduce(result)
             else:
@@ -81,55 +87,74 @@ class BlockSchedule:
             runs.write(frame, stores, run, rows, self.indexer.mask(run[0].guards))
         return values
 
+    def _cross(self, first: Dim, turns: int) -> None:
+        """Reduce the block's rows from `first` on, and then write the sums of its columns."""
+        plan, stores = self.plan, [store for store in self.stores if isinstance(store.element, CrossTotal)]
+        totals = [store.element for store in stores if isinstance(store.element, Total)]
+        self._columns = {(x, step): self._sums(x, plan.run) for x in totals for step in range(plan.unrolled)}
+        with self.indexer.loop(turns, certain=True) as turn:
+            self._reduce(first + turn * plan.teams + self.team)
+        for step in range(plan.unrolled):
+            known = self._joined({x: self._columns[x, step] for x in totals}, plan.members, plan.teams)
+            self._compute(stores, [], [_only_by(self.team, self._run(first, step * plan.members + self.member, known))])
+
     def _reduce(self, result: Dim) -> None:
         known: list[Row] = [{}] * self.abreast
         for totals, stores in stages(self.stores):
             if totals or stores:
                 found = self._one_pass(result, known * (self.plan.run // self.abreast), totals, stores)
-                known = [{**old, **new} for old, new in zip(known, found, strict=True)]
-        if self.plan.members > 1:
+                known = [{**old, **new} for old, new in zip_longest(known, found, fillvalue={})]
+        stores = [store for store in self.stores if store.per_total and not isinstance(store.element, CrossTotal)]
+        if stores and self.plan.members > 1:
             self.k.fence()  # The other members may still be reading a state that is about to change.
-        run = [Spot(spot.place, (*spot.guards, -self.member), spot.known) for spot in self._run(result, 0, known)]
-        self._compute([store for store in self.stores if store.per_total], [], [run])
+        self._compute(stores, [], [_only_by(self.member, self._run(result, 0, known))])
 
     def _one_pass(self, result: Dim, known: Sequence[Row], totals: list[Total], stores: list[Store]) -> list[Row]:
         """Write `stores` and sum up `totals`, which are returned for each result of the team."""
         plan, indexer = self.plan, self.indexer
-        sums = {
-            total: [Variable(self.k.constant(total.identity, total.dtype, vector=True)) for _ in range(self.abreast)]
-            for total in totals
-        }
+        sums = {total: self._sums(total, self.abreast) for total in totals if not isinstance(total, CrossTotal)}
 
         def take(steps: Sequence[Dim]) -> None:
             some = [self._run(result, step * plan.members + self.member, known) for step in steps]
-            for run, rows in zip(some, self._compute(stores, [total.term for total in totals], some), strict=True):
-                valid = indexer.mask(run[0].guards[1:])  # A team beyond the last result writes nothing.
-                for total, variables in sums.items():
-                    terms = [row[total.term] for row in rows]
-                    terms = [reduce(total.combine, terms)] if plan.along_terms else terms
+            values = self._compute(stores, [total.term for total in totals], some)
+            for step, (first, *_), rows in zip(steps, some, values, strict=True):
+                for total in totals:
+                    variables, terms = sums.get(total) or self._columns[total, step], [row[total.term] for row in rows]
+                    terms = terms if len(variables) == len(terms) else [reduce(total.combine, terms)]
+                    # The totals of a team beyond the last result are never written, unless they cross.
+                    valid = indexer.mask(first.guards[1:] if total in sums else first.guards)
                     for variable, term in zip(variables, terms, strict=True):
                         counted = term if valid is None else valid.select(term, total.identity)
                         variable.value = total.combine(variable.value, counted)
 
         count = positions(plan.reduced)
-        steps, whole = dims.ceildiv(count, plan.members), count // (plan.members * plan.unrolled)
-        if dims.at_most(steps, plan.unrolled):
-            take(range(plan.unrolled))  # Without a loop, what an earlier pass has computed is still at hand.
+        whole = count // (plan.members * plan.unrolled)
+        if plan.holds_terms:
+            take(range(plan.unrolled))
         else:
             if whole != 0:
                 with indexer.loop(whole, certain=True) as turn:  # Every position is valid, so any load may be hoisted.
                     take([turn * plan.unrolled + step for step in range(plan.unrolled)])
-            if (rest := steps - whole * plan.unrolled) != 0:
+            if (rest := plan.steps - whole * plan.unrolled) != 0:
                 with indexer.loop(rest, certain=True) as turn:
                     step = whole * plan.unrolled + turn
                     with indexer.when(count - 1 - step * plan.members - self.member):
                         take([step])
-        joined = {total: self._join(total, [x.value for x in variables]) for total, variables in sums.items()}
-        return [{total: values[number] for total, values in joined.items()} for number in range(self.abreast)]
+        return self._joined(sums, self.spacing, plan.members)
 
-    def _join(self, total: Total, parts: list[Value]) -> list[Value]:
-        """Each of `parts` combined over the team, for all its members."""
-        distance, end, lane = self.spacing, self.spacing * self.plan.members, self.lane
+    def _sums(self, total: Total, count: int) -> list[Variable]:
+        return [Variable(self.k.constant(total.identity, total.dtype, vector=True)) for _ in range(count)]
+
+    def _joined(self, sums: Mapping[Total, Sequence[Variable]], distance: int, count: int) -> list[Row]:
+        """The totals at each spot of a run, from the `sums` of `count` threads that are `distance` apart."""
+        joined = (
+            self._join(x, [part.value for part in parts], distance, distance * count) for x, parts in sums.items()
+        )
+        return [dict(zip(sums, row, strict=True)) for row in zip(*joined, strict=True)]
+
+    def _join(self, total: Total, parts: list[Value], distance: int, end: int) -> list[Value]:
+        """Each of `parts` combined over those threads, for all of them."""
+        lane = self.lane
         while distance < min(end, LANES):
             parts = [total.combine(x, x.exchange(distance)) for x in parts]
             distance *= 2
@@ -150,4 +175,11 @@ class BlockSchedule:
     def _shared(self) -> Pointer:
         totals = (x for x in walk(store.element for store in self.stores) if isinstance(x, Total))
         widest = max(total.dtype.itemsize for total in totals)
-        return self.k.scratch(DataType.UINT8, self.abreast * self.k.lanes * widest)
+        return self.k.scratch(
+            DataType.UINT8, (self.plan.run if self._columns else self.abreast) * self.k.lanes * widest
+        )
+
+
+def _only_by(number: Dim, run: Run) -> Run:
+    """`run`, with effect only in the thread whose `number` is 0."""
+    return [Spot(spot.place, (*spot.guards, -number), spot.known) for spot in run]

@@ -1,7 +1,7 @@
 """Recording launches as a CUDA graph whose edges are their real dependencies, so that small ones overlap."""
 
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -69,12 +69,16 @@ class CapturedGraph:
 
     def seconds(self) -> float:
         """The best time of a few runs."""
-        times = []
+        stream, times = self._context.stream, []
+        start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
         for _ in range(3):
-            start = time.perf_counter()
+            self.launch()  # It keeps the GPU busy while the host queues the rest.
+            checked(cu.cuEventRecord(start, stream))
             self.launch()
-            checked(cu.cuStreamSynchronize(self._context.stream))
-            times.append(time.perf_counter() - start)
+            checked(cu.cuEventRecord(end, stream))
+            checked(cu.cuStreamSynchronize(stream))
+            times.append(float(checked(cu.cuEventElapsedTime(start, end))) / 1000)
+        self._context.retired += [partial(cu.cuEventDestroy, event) for event in (start, end)]
         return min(times)
 
     def __del__(self) -> None:

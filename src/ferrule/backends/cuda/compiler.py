@@ -7,6 +7,7 @@ from itertools import repeat
 
 from ferrule.backends.cuda import calls, nvrtc, transfer
 from ferrule.backends.cuda.blocks import BlockSchedule
+from ferrule.backends.cuda.crossing import join_crossing
 from ferrule.backends.cuda.dots import Dots, trace_dots
 from ferrule.backends.cuda.emitter import EARLY_STARTS, LANES, PRELUDE, emit
 from ferrule.backends.cuda.legalize import legalize
@@ -44,6 +45,7 @@ class CudaCompiler:
         turns_tiles=False,
         narrow_indices=True,
         sharers=16,
+        merged_rows=128,
         cheap=40,
         spare_bytes=96 * MEBIBYTE,
         native_halves=(DataType.FLOAT16, DataType.BFLOAT16),
@@ -56,6 +58,9 @@ class CudaCompiler:
 
     def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
         return legalize(value, precision, disabled)
+
+    def regroup(self, groups: list[Group], disabled: frozenset[Optimization]) -> list[Group]:
+        return join_crossing(groups, self.grid, aligned=Optimization.ALIGN not in disabled)
 
     def workspace_bytes(self, group: Group) -> int:
         return calls.workspace_bytes(group) if calls.is_call(group) else 0

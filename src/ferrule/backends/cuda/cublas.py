@@ -22,7 +22,11 @@ WORKSPACE_BYTES, ALIGNMENTS = 1, (5, 6, 7, 8)
 REDUCTIONS, IN_COMPUTE_TYPE = 3, 2  # How the parts of a split sum may be added up.
 MOST_PRODUCTS = 1024
 # For a small product the library's first guess can take twice the time of its best, so its guesses are timed.
-LARGEST_TIMED, GUESSES, REPEATS = 2**31, 12, 8
+GUESSES, REPEATS = 12, 8
+LARGE, GUESSES_IF_LARGE = (
+    2**31,
+    4,
+)  # Multiply-adds from which it is at most a tenth off, and one run is long enough to time.
 
 
 class _Heuristic(ctypes.Structure):
@@ -64,6 +68,8 @@ class Cublas:
         a, b, *bias, result, workspace = map(c_void_p, addresses)
         product = self._product(self, *sizes, workspace_bytes, math.gcd(ALIGNMENT, *addresses), bool(bias), **settings)
 
+        repeats = REPEATS if math.prod(sizes) <= LARGE else 1
+
         def queue(choice: _Heuristic) -> None:
             self.set("MatmulDesc", product.operation, dict(zip([BIAS_POINTER], bias, strict=False)))
             # The library is column-major, where this product is the transposed one, with `b` first.
@@ -72,7 +78,7 @@ class Cublas:
             self.call("Matmul", self.handle, product.operation, *factors, *(result, product.result) * 2, *rest)
 
         def seconds(choice: _Heuristic) -> float:
-            return CapturedGraph(self._context, [in_a_row([partial(queue, choice)] * REPEATS)]).seconds()
+            return CapturedGraph(self._context, [in_a_row([partial(queue, choice)] * repeats)]).seconds()
 
         if len(product.choices) > 1:
             product.choices = [min(product.choices, key=seconds)]
@@ -120,7 +126,7 @@ class _Product:
         limits = {WORKSPACE_BYTES: c_uint64(workspace_bytes)} | dict.fromkeys(ALIGNMENTS, c_uint32(alignment))
         limits |= {} if result == sums else {REDUCTIONS: c_uint32(IN_COMPUTE_TYPE)}
         preference = cublas.create(self, "MatmulPreference", (), limits)
-        wanted = GUESSES if races and batch * rows * columns * depth <= LARGEST_TIMED else 1
+        wanted = (GUESSES if batch * rows * columns * depth <= LARGE else GUESSES_IF_LARGE) if races else 1
         choices, found = (_Heuristic * wanted)(), c_int()
         problem = self.operation, self.b, self.a, self.result, self.result
         cublas.call("MatmulAlgoGetHeuristic", cublas.handle, *problem, preference, wanted, choices, byref(found))

@@ -2,6 +2,7 @@
 
 from ferrule.backends.cuda.epilogues import with_bias
 from ferrule.backends.cuda.normalization import gated_in_passing, in_one_pass
+from ferrule.backends.cuda.pieces import reassembled
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir import elementwise as each
@@ -12,6 +13,7 @@ from ferrule.ir.layout import Keep
 from ferrule.ir.products import source_of, unconverted
 from ferrule.ir.reductions import Reduce
 from ferrule.ir.value import Value
+from ferrule.ir.views import Overlay
 from ferrule.lang import kernel as lang
 from ferrule.passes.precision import NARROW_TYPES, widened_from
 
@@ -39,6 +41,8 @@ def for_halves(value: Value, precision: Precision) -> Value | None:
             return gated_in_passing(value)
         case Keep(), [x] if value.dtype.itemsize == 2 and isinstance(source_of(x).op, Scheduled):
             return x  # It is in memory already.
+        case each.add, [_, Value(op=Overlay())] | [Value(op=Overlay()), _]:
+            return reassembled(value)
         case Reduce(each.add, axes, None), [squares] if type(value.op) is Reduce:
             return in_one_pass(squares, axes)
         case GeluSlope() as op, [x] if precision in NARROW_TYPES:

@@ -35,14 +35,23 @@ class CudnnAttention(Cudnn):
             return x
 
         q, k, v = (features(number > 0, pitch=pitch) for number, pitch in enumerate(settings["pitches"]))
-        if backward:
-            saved = y, logarithms, dy = features(False), graph.tensor(**per_query, data_type=single), features(False)
-            options["use_deterministic_algorithm"] = not settings["races"]
-            gradients = graph.sdpa_backward(q=q, k=k, v=v, o=y, dO=dy, stats=logarithms, **options)
-            others = [*saved, *bounds, *(features(number > 0, result=x) for number, x in enumerate(gradients))]
-        else:
+        operands = [(x, number, HALF * settings["starts"][number]) for number, x in enumerate((q, k, v))]
+        if not backward:
             y, logarithms = graph.sdpa(q=q, k=k, v=v, generate_stats=True, **options)
             logarithms.set_output(True).set_dim(per_query["dim"]).set_stride(per_query["stride"]).set_data_type(single)
-            others = [*bounds, features(False, result=y), logarithms]
-        starts = [*settings["starts"], *[0] * len(others)]
-        return [(x, number, HALF * starts[number]) for number, x in enumerate((q, k, v, *others))]
+            return _followed_by(operands, [*bounds, features(False, result=y), logarithms])
+
+        y, logarithms, dy = features(False), graph.tensor(**per_query, data_type=single), features(False)
+        options["use_deterministic_algorithm"] = not settings["races"]
+        gradients = graph.sdpa_backward(q=q, k=k, v=v, o=y, dO=dy, stats=logarithms, **options)
+        for number, x in enumerate(gradients):
+            features(number > 0, pitch=settings["pitches"][number] if settings["packed"] else 0, result=x)
+        given = _followed_by(operands, [y, logarithms, dy, *bounds])
+        if settings["packed"]:
+            return given + [(x, len(given), start) for x, (_, _, start) in zip(gradients, operands, strict=True)]
+        return _followed_by(given, gradients)
+
+
+def _followed_by(arguments: list[Argument], tensors: Sequence[Any]) -> list[Argument]:
+    """Each of `tensors` has the next buffer to itself."""
+    return arguments + [(x, number, 0) for number, x in enumerate(tensors, len(arguments))]

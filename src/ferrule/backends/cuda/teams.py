@@ -14,12 +14,13 @@ from ferrule.ir.groups import Group
 from ferrule.target.backend import Grid
 
 THREADS_WANTED = 2**17  # Half of what the largest GPUs hold at a time.
-SMALL = 2**14  # Below this many elements a kernel takes as long as one of its threads, and runs only lengthen that.
+SMALL = 2**16  # Below this many elements a kernel takes as long as one of its threads, and runs only lengthen that.
 LONGEST_RUN = 8
 LOADS = 4  # Runs that a thread should have in flight.
 UNROLLED_COST = 1600  # Instructions up to which a thread's work is written out.
 HELD, HELD_BY_A_BLOCK = 32, 2**14  # Terms of a total that can stay in registers from one pass to the next.
 BLOCK, LARGEST_BLOCK = 128, 1024
+MANY, MEMBERS_AMONG_MANY = 256, 512  # Blocks that share a multiprocessor wait for memory at different times.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Teams:
 
     The `kept` and `reduced` axes go by runs of `run` elements along the symbol `inner`. If that is reduced, a team's
     members are neighbours. Otherwise the teams are, and each owns a run of results. A thread takes `unrolled` runs at
-    a time: of its terms, or of the results if there are no terms.
+    a time: of its terms, or of the results if there are no terms. The last kept axis of a group with a `crossing`
+    is the one within its chunk.
     """
 
     kept: Sequence[Axis]
@@ -43,6 +45,16 @@ class Teams:
     @property
     def threads(self) -> int:
         return self.teams * self.members
+
+    @property
+    def steps(self) -> Dim:
+        """Runs of terms for each member."""
+        return dims.ceildiv(positions(self.reduced), self.members)
+
+    @property
+    def holds_terms(self) -> bool:
+        """Whether a pass needs no loop, so that what an earlier one has computed is still at hand."""
+        return dims.at_most(self.steps, self.unrolled)
 
 
 def positions(axes: Sequence[Axis]) -> Dim:
@@ -67,6 +79,11 @@ def form_teams(group: Group, grid: Grid, *, aligned: bool) -> Teams:
         return Axis(axis.symbol, axis.limit // run, count, step)
 
     kept, reduced = list(map(in_runs, nest.kept)), list(map(in_runs, nest.reduced))
+    if group.crossing:
+        number, chunk = group.crossing
+        for axis in [axis for axis in kept if axis.symbol.dim == group.index[number]]:
+            kept[kept.index(axis)], within = axis.split(chunk)
+            kept.append(within)
     results, terms, along_terms = dims.bound(positions(kept)), dims.bound(positions(reduced)), inner in nest.reduced
     streams = sum(LONGEST_RUN * dims.bound(x.size) > size for x in group.sources)
     unrolled = max(min(math.ceil(LOADS / max(streams, 1)), UNROLLED_COST // (run * max(group.cost, 1))), 1)
@@ -94,8 +111,8 @@ def _run_length(group: Group, inner: Axis) -> int:
 
 def _along_terms(results: int, terms: int, run: int) -> tuple[int, int]:
     """Teams grow beyond a warp if they are few, or until their terms fit in registers."""
-    members = 1
-    while members < min(terms, LARGEST_BLOCK) and (
+    members, most = 1, LARGEST_BLOCK if results < MANY else MEMBERS_AMONG_MANY
+    while members < min(terms, most) and (
         members < LANES or results * members < THREADS_WANTED or terms * run > members * HELD
     ):
         members *= 2

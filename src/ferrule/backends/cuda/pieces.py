@@ -1,0 +1,65 @@
+"""Seeing that pieces of one tensor are put back together, as are the gradients of queries, keys and values."""
+
+from ferrule.core import dims
+from ferrule.core.dims import Dim, Shape
+from ferrule.ir import elementwise as each
+from ferrule.ir.elementwise import cast
+from ferrule.ir.groups import index_symbols, slowest_first
+from ferrule.ir.parts import Part
+from ferrule.ir.products import source_of, unconverted
+from ferrule.ir.value import Value
+from ferrule.ir.views import Overlay, View, inverse, reshape, transpose
+from ferrule.passes.precision import widened_from
+from ferrule.passes.simplify import uniform_number
+
+MOST_PIECES = 3
+
+
+def position_in_source(x: Value, index: Shape) -> Dim:
+    """The row-major position in `source_of(x)` of the element at `index`."""
+    source = source_of(x)
+    while x is not source:
+        assert isinstance(x.op, View)
+        index, x = x.op.source(index, x.operands[0].type), x.operands[0]
+    return dims.ravel(index, source.shape)
+
+
+def reassembled(total: Value) -> Value | None:
+    """A view of a library's 16-bit result, if `total` adds up all its pieces, each padded with zeros. This keeps the
+    sign of a zero, which the sum would lose."""
+    terms = [total]
+    while len(terms) < MOST_PIECES and (pair := next((x for x in terms if x.op is each.add), None)):
+        terms.remove(pair)
+        terms += pair.operands
+    pieces: list[tuple[Shape, Value]] = []
+    for term in terms:
+        if not isinstance(term.op, Overlay) or set(term.op.steps) != {1} or uniform_number(term.operands[0]) != 0:
+            return None
+        if not widened_from(term.operands[1]):
+            return None
+        pieces.append((term.op.starts, unconverted(term.operands[1])))
+    whole, axes = source_of(pieces[0][1]), {axis for starts, _ in pieces for axis, at in enumerate(starts) if at != 0}
+    if len(axes) != 1 or not isinstance(whole.op, Part) or any(source_of(x) is not whole for _, x in pieces):
+        return None
+    (axis,), first = axes, pieces[0][1]
+    edges = {starts[axis]: starts[axis] + x.shape[axis] for starts, x in pieces}
+    if not (
+        {*edges, total.shape[axis]} == {0, *edges.values()}
+        and whole.size == total.size == sum(x.size for _, x in pieces)
+    ):
+        return None
+
+    # A piece may have length 1 along `axis`, and then does not tell where that axis goes.
+    index = index_symbols(first.shape)
+    others = [number for number in slowest_first(position_in_source(first, index), index) if number != axis]
+    for place in range(total.ndim):
+        order = (*others[:place], axis, *others[place:])
+        shape = [total.shape[number] for number in order]
+        if all(_lies_at(x, starts, order, shape) for starts, x in pieces):
+            return transpose(reshape(cast(whole, total.dtype), shape), inverse(order))
+    return None
+
+
+def _lies_at(piece: Value, starts: Shape, order: tuple[int, ...], shape: list[Dim]) -> bool:
+    index = index_symbols(piece.shape)
+    return position_in_source(piece, index) == dims.ravel([starts[axis] + index[axis] for axis in order], shape)
