@@ -25,11 +25,16 @@ class ForwardSchedule(TiledSchedule[AttendInTiles]):
         self.queries, self.sums = (Sheet(self.indexer, n, block) for n in (self.size, self.width))
         self.peaks, self.totals = (Sheet(self.indexer, 1, block) for _ in range(2))
         self.scores = Sheet(self.indexer, self.depth, self.span)
+        self.accumulates = self.settings.causal or not (
+            dims.at_most(1, self.length) and dims.at_most(self.length, self.depth)
+        )
+        """Whether a tile may meet any number of blocks of keys but one."""
 
     def task(self) -> None:
         indexer, plain = self.indexer, Sheet(self.indexer, self.op.block, max(self.size, self.width))
         self.fetch_rows(QUERIES, plain, self.queries, self.settings.scale)
-        self.clear(self.sums, self.width)
+        if self.accumulates:
+            self.clear(self.sums, self.width)
         self.clear(self.totals, 1)
         self.clear(self.peaks, 1, -math.inf)
         with self.key_blocks() as (start, count), self.tiles() as top:
@@ -71,10 +76,13 @@ class ForwardSchedule(TiledSchedule[AttendInTiles]):
 
     def _weigh(self, count: Dim, top: Dim, shrinks: Sequence[Value]) -> None:
         """Shrink the tile's sums, and add the block's values under their weights."""
-        with self.indexer.loop(self.width) as feature:
-            sums = self.sums.load(feature, top, self.span)
-            self.sums.store(feature, top, [x * shrink for x, shrink in zip(sums, shrinks, strict=True)])
-        self.multiply(self.sums.matrix(top), self.values.turned(), self.scores.matrix(), self.width, count, adds=True)
+        if self.accumulates:
+            with self.indexer.loop(self.width) as feature:
+                sums = self.sums.load(feature, top, self.span)
+                self.sums.store(feature, top, [x * shrink for x, shrink in zip(sums, shrinks, strict=True)])
+        self.multiply(
+            self.sums.matrix(top), self.values.turned(), self.scores.matrix(), self.width, count, adds=self.accumulates
+        )
 
     def _conclude(self, top: Dim) -> None:
         """Replace the tile's totals by their reciprocals, and keep what the gradient needs of the softmax."""
