@@ -8,6 +8,7 @@ import torch
 from networks import function_of
 
 import ferrule as fr
+from ferrule.runtime import dlpack
 
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -163,3 +164,34 @@ def test_the_memory_of_a_large_result_is_reused_only_when_no_view_of_it_is_left(
     assert len(addresses) == 1
     assert (row == 1).all()
     assert (shared == 2).all()
+
+
+@pytest.mark.parametrize("kind", ["read-only", "copied"])
+def test_what_dlpack_says_cannot_be_written_is_not(kind, device):
+    target = read_only(GRID) if kind == "read-only" else GRID.copy()
+    lent = OnlyDLPack(target)
+    if kind == "copied":
+        lent.__dlpack__ = lambda **options: target.__dlpack__(copy=True, **options)
+    graph = fr.Graph()
+    graph.output("y", graph.input("x", GRID.shape) + 1)
+    with pytest.raises(fr.ArgumentError, match="read-only"):
+        fr.InferenceGraph(graph, device=device).execute({"x": lent}, out={"y": lent})
+    with pytest.raises(fr.FerruleError, match="read-only"):
+        fr.kernels.Identity(device="cpu").encode(fr.kernels.CommandBuffer("cpu"), GRID + 1, lent)
+    assert np.array_equal(target, GRID)
+
+
+def test_a_capsule_of_another_version_or_none_at_all():
+    capsule, lent = GRID.__dlpack__(max_version=(1, 0)), OnlyDLPack(GRID)
+    dlpack._versioned_in(capsule).major = 2
+    for given, message in [(capsule, "version 2 of DLPack"), (None, "no capsule")]:
+        lent.__dlpack__ = lambda given=given, **options: given
+        with pytest.raises(fr.DataTypeError, match=message):
+            doubling("cpu")(lent)
+
+
+def test_an_empty_result_is_shared_without_an_address(device):
+    empty = function_of(lambda x: x * 2, (0, 3), device)(np.ones((0, 3)))
+    capsule = empty.__dlpack__()
+    assert dlpack._tensor_in(capsule).data is None
+    assert torch.from_dlpack(empty).shape == np.from_dlpack(empty, device="cpu").shape == (0, 3)

@@ -134,6 +134,18 @@ def test_a_rank_that_dies_ends_the_job(death, message):
 
 
 @needs_mpi
+def test_a_forked_child_may_end_as_programs_do():
+    status, output = launch(2, "-c", DYING.format(death="os.waitpid(os.fork() or sys.exit(0), 0)"))
+    assert (status, output.count("went on")) == (0, 2), output
+
+
+@needs_mpi
+def test_a_library_for_one_thread_is_not_called_from_another():
+    code = "import ferrule, threading; threading.Thread(target=ferrule.distributed.init().barrier).start()"
+    assert "was started for one thread" in launch(2, "-c", code, MPI4PY_RC_THREAD_LEVEL="funneled")[1]
+
+
+@needs_mpi
 def test_processes_that_the_library_cannot_see_are_an_error():
     status, output = launch(None, "-c", "import ferrule; ferrule.distributed.init()", SLURM_STEP_NUM_TASKS="4")
     assert status != 0 and "DistributedError: SLURM_STEP_NUM_TASKS says that 4 processes were started" in output

@@ -3,10 +3,12 @@
 import json
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 from harness import Trial, all_cases
 from networks import bits_of, classifier, losses, output_of, samples, start_python, trainer
+from safetensors.numpy import save_file
 
 import ferrule as fr
 from ferrule.graph import files
@@ -249,3 +251,13 @@ def test_a_users_group_counts_as_their_code(path):
     with pytest.raises(fr.ArgumentError, match="'Biases', which is your own code"):
         fr.TrainingGraph.load(path, device="cpu")
     assert fr.TrainingGraph.load(path, device="cpu", optimizer=optimizer).optimizer is optimizer
+
+
+def test_a_type_or_a_name_that_cannot_pass(path):
+    graph = fr.Graph()
+    graph.parameter("w\ud800", (2,))
+    with pytest.raises(fr.ArgumentError, match="not valid Unicode"):
+        graph.save(path)
+    save_file({"w": np.ones(2, ml_dtypes.float8_e4m3fn)}, path)
+    with pytest.raises(fr.FileFormatError, match="'w' has the type F8_E4M3"):
+        graph.load_state_dict(path)

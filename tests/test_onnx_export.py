@@ -330,3 +330,16 @@ def test_every_primitive_has_a_rule_or_a_decomposition():
     covered = (Composite, *FINAL, *(kind for kind in RULES if isinstance(kind, type)))
     assert {kind.__name__ for kind in kinds - {Primitive} if not issubclass(kind, covered)} == NEVER_LOWERED
     assert [op for op in OPERATORS.values() if isinstance(op, Elementwise) and op not in RULES] == []
+
+
+@pytest.mark.slow
+def test_more_than_two_gibibytes_of_weights(path):
+    graph, row = fr.Graph(), np.arange(2**14, dtype=np.float32)
+    tables = [graph.parameter(name, (2**14 + 1, 2**14), lambda _, shape: np.broadcast_to(row, shape)) for name in "ab"]
+    index = graph.input("i", (), "int64")
+    graph.output("y", tables[0][index] + tables[1][index])
+    fr.onnx.save(graph, path)
+    assert path.with_name("model.onnx.data").stat().st_size > 2**31
+    del graph, tables, index
+    (y,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"i": np.array(2**14)})
+    assert np.array_equal(y, 2 * row) and np.array_equal(fr.onnx.load(path).parameters["b"].numpy()[-1], row)

@@ -297,3 +297,16 @@ def test_functions_nest_beyond_the_recursion_limit():
     functions = "\n".join(f"{header} F{n} (p) => (q) {{ q = own.F{n + 1}(p) }}" for n in range(depth))
     proto = unary("y = own.F0(x)", more=f"{functions}\n{header} F{depth} (p) => (q) {{ q = Neg(p) }}")
     assert_close(run(proto, x=normal(2, 4))[0], -normal(2, 4))
+
+
+def test_a_domain_that_is_named_twice_has_the_higher_version():
+    proto = model("(float[1, 2, 4] x) => (y) { y = Softmax(x) }", 13)
+    proto.opset_import.add(domain="ai.onnx", version=11)
+    assert run(proto, x=np.zeros((1, 2, 4)))[0].flat[0] == 0.25
+
+
+def test_a_convolution_in_a_loop_whose_steps_lie_at_odd_addresses(device):
+    text = "(float[t, 1, 1, 5, 5] x) => (y) { y = Scan<num_scan_inputs=1, body = s (e) => (o) { o = Conv(e, w) }>(x) }"
+    x, w = normal(4, 1, 1, 5, 5), normal(1, 1, 3, 3)
+    expected = np.einsum("...ij,ij", np.lib.stride_tricks.sliding_window_view(x, (3, 3), (3, 4)), w[0, 0])
+    np.testing.assert_allclose(run(model(text, w=w), device, x=x)[0], expected, atol=1e-5)

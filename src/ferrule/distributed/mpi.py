@@ -27,7 +27,7 @@ class Mpi:
         self._machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size = self._world.Get_rank(), self._world.Get_size()
         self.vendor = MPI.get_vendor()[0]
-        self._process = os.getpid()
+        self._process, self._any_thread = os.getpid(), MPI.Query_thread() >= MPI.THREAD_SERIALIZED
 
     @property
     def is_running(self) -> bool:
@@ -36,6 +36,8 @@ class Mpi:
     def unanimous(self, key: int) -> bool:
         if os.getpid() != self._process:
             raise DistributedError(f"process {os.getpid()} is a fork of rank {self.rank}, and no rank itself.")
+        if not (self._any_thread or MPI.Is_thread_main()):
+            raise DistributedError(f"{self.vendor} was started for one thread, and this is another.")
         extremes = np.array([key, -key], np.int64)
         request = self._world.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)
         # The library's own wait would spin for as long as another rank compiles or saves.

@@ -27,6 +27,7 @@ def init() -> Communicator:
     defaults to its share of the machine's cores, and an exception that nothing catches ends all ranks.
     """
     require_extra("mpi", "mpi4py")
+    _finalize_only_here()
     try:
         from ferrule.distributed.mpi import Mpi
     except (ImportError, RuntimeError) as error:
@@ -38,6 +39,21 @@ def init() -> Communicator:
     if world.size > 1:
         _end_together(world, mpi)
     return world
+
+
+def _finalize_only_here() -> None:
+    """Take over the end of MPI, unless the program has seen to it. mpi4py would also end it as a forked child exits,
+    which cuts the rank itself off from its launcher."""
+    import mpi4py
+
+    def finalize(process: int) -> None:
+        library = sys.modules.get("mpi4py.MPI")
+        if os.getpid() == process and library and library.Is_initialized() and not library.Is_finalized():
+            library.Finalize()
+
+    if "mpi4py.MPI" not in sys.modules and mpi4py.rc.finalize is None:
+        mpi4py.rc.finalize = False
+        atexit.register(finalize, os.getpid())
 
 
 def _check_launcher(mpi: "Mpi") -> None:

@@ -15,6 +15,7 @@ from ferrule.core.arguments import integer
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import (
     SYMPTOMS,
+    ArgumentError,
     FerruleError,
     FileAccessError,
     FileFormatError,
@@ -57,6 +58,8 @@ def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
         mode = temporary.stat().st_mode
         try:
             save_file(arrays, temporary, metadata)
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the name {error.object!r} is not valid Unicode, as names in a file are.") from None
         except SafetensorError as error:
             raise FileAccessError(f"the file could not be written: {error}") from error
         temporary.chmod(mode)  # The library makes its files private, whatever the user's umask says.
@@ -69,12 +72,20 @@ def read(path: object) -> tuple[dict[str, Any] | None, Arrays]:
         try:
             with safe_open(source, "np") as file:
                 metadata = file.metadata() or {}
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no mapping)
-        except (SafetensorError, TypeError, AttributeError) as error:
+                arrays = {name: _array_in(file, name) for name in file.keys()}  # noqa: SIM118  (it is no mapping)
+        except SafetensorError as error:
             raise FileFormatError(
                 f"the file is damaged, or is not an uncompressed safetensors file ({error})."
             ) from error
         return (_verified(metadata, arrays) if "ferrule" in metadata else None), arrays
+
+
+def _array_in(file: Any, name: str) -> Any:
+    try:
+        return file.get_tensor(name)
+    except (TypeError, AttributeError) as error:  # The library has looked for the type in NumPy.
+        kind = file.get_slice(name).get_dtype()
+        raise FileFormatError(f"the tensor {name!r} has the type {kind}, which Ferrule does not have.") from error
 
 
 def _verified(metadata: Mapping[str, str], arrays: Arrays) -> dict[str, Any]:

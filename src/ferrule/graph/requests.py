@@ -85,9 +85,8 @@ def _writable(buffer: Any, backend: Backend) -> Data:
     if not hasattr(buffer, "__dlpack__"):
         raise DataTypeError(f"it must be an array, but is a {type(buffer).__name__}.")
     data = host_array(buffer) if isinstance(buffer, np.ndarray) else dlpack.consume(buffer, backend.gpu, backend.stream)
-    if isinstance(data, DeviceArray):
-        if data.strides is not None:
-            raise ArgumentError("on a GPU it must be contiguous.")
-    elif not data.flags.writeable:
+    if isinstance(data, DeviceArray) and data.strides is not None:
+        raise ArgumentError("on a GPU it must be contiguous.")
+    if not dlpack.is_writable(data.owner if isinstance(data, DeviceArray) else data):
         raise ArgumentError("it is read-only.")
     return data

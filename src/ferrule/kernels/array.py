@@ -256,7 +256,7 @@ class Array(results.Array):
 
     @property
     def _is_writable(self) -> bool:
-        return not isinstance(self._owner, np.ndarray) or self._owner.flags.writeable
+        return dlpack.is_writable(self._owner)
 
     def _become(self, view: Array, label: str | None) -> None:
         vars(self).update(vars(view), _parent=None, label=None if label is None else text("label", label))

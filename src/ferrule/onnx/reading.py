@@ -49,6 +49,8 @@ def read_array(tensor: TensorProto | SparseTensorProto, model: Path | None) -> H
             values, places = (read_array(part, model) for part in (tensor.values, tensor.indices))
             if math.prod(tensor.dims) > max(MOST_SPARSE, 1000 * values.size):
                 raise FileFormatError(f"{values.size} values cannot stand for a tensor of shape {tuple(tensor.dims)}.")
+            if places.min(initial=0) < 0 or len(places) != values.size:
+                raise FileFormatError(f"its {values.size} values need as many indices, none of them negative.")
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
             return dense

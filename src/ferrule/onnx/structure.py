@@ -23,7 +23,8 @@ def domain_of(holder: NodeProto | OperatorSetIdProto) -> str:
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in imports}
+    """If a domain is named twice, the standard gives it the higher version."""
+    return {domain_of(entry): entry.version for entry in sorted(imports, key=lambda entry: entry.version)}
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

@@ -80,7 +80,7 @@ class Array:
         if dl_device in (None, self.__dlpack_device__()) and not (copy and isinstance(self._data, DeviceArray)):
             return dlpack.produce(self._data, max_version, copy)
         if dl_device == (dlpack.CPU, 0) and copy is not False:
-            return dlpack.produce(self.numpy(), max_version)
+            return dlpack.produce(self.numpy(), max_version, copy)
         raise BufferError(f"an array on {self.device} can be shared there, or copied to the host.")
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Sharing memory with other array libraries through DLPack, for what NumPy cannot: GPUs and bfloat16."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 ENCODINGS = {x: (TYPE_CODES[x._kind], x.bits) for x in DataType if x._kind in TYPE_CODES and x.bits >= 8}
 DATA_TYPES = {encoding: dtype for dtype, encoding in ENCODINGS.items()}
-VERSIONED_HEADER = 32  # Bytes before the tensor in a DLManagedTensorVersioned.
+MAJOR_VERSION = 1
+READ_ONLY, IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -32,13 +33,43 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("manager", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_is_capsule = ctypes.PYFUNCTYPE(c_int32, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
+def _versioned_in(capsule: object) -> _Versioned | None:
+    name = b"dltensor_versioned"
+    return _Versioned.from_address(_capsule_pointer(capsule, name)) if _is_capsule(capsule, name) else None
+
+
 def _tensor_in(capsule: object) -> _Tensor:
-    name = _capsule_name(capsule)
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + VERSIONED_HEADER * (name != b"dltensor"))
+    if (versioned := _versioned_in(capsule)) is None:
+        if not _is_capsule(capsule, b"dltensor"):
+            raise DataTypeError("the array cannot be shared: its __dlpack__ gives no capsule, or a used one.")
+        return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    if versioned.major != MAJOR_VERSION:  # Its other fields may lie anywhere.
+        raise DataTypeError(f"the array has version {versioned.major} of DLPack, and Ferrule knows {MAJOR_VERSION}.")
+    tensor: _Tensor = versioned.tensor
+    return tensor
+
+
+def is_writable(owner: object) -> bool:
+    """Whether the memory that `owner` keeps alive may be written, and the array that it came from would show that."""
+    if isinstance(owner, np.ndarray):
+        return owner.flags.writeable
+    versioned = _versioned_in(owner)
+    return versioned is None or not versioned.flags & (READ_ONLY | IS_COPIED)
 
 
 class _Memory:
@@ -85,7 +116,9 @@ def consume(source: Any, gpu: int | None, stream: int | None) -> Data:
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if on_host:
-        return host_view(capsule, address, shape, dtype, strides)
+        view = host_view(capsule, address, shape, dtype, strides)
+        view.flags.writeable = is_writable(capsule)
+        return view
     return DeviceArray(address, shape, dtype, number, capsule, None if _is_row_major(shape, strides) else strides)
 
 
@@ -93,7 +126,7 @@ def _export(source: Any, options: dict[str, Any]) -> object:
     if getattr(source, "requires_grad", False):  # PyTorch shares a parameter's values only without their history.
         source = source.detach()
     try:
-        return source.__dlpack__(max_version=(1, 0), **options)  # Only this version can share read-only memory.
+        return source.__dlpack__(max_version=(MAJOR_VERSION, 0), **options)  # It can share read-only memory.
     except TypeError:
         return source.__dlpack__(**options)
 
@@ -125,4 +158,6 @@ def produce(data: Data, max_version: tuple[int, int] | None, copy: bool | None =
     tensor = _tensor_in(capsule)
     tensor.code, tensor.bits = ENCODINGS[dtype]
     tensor.device_type, tensor.device_id = device_of(data)
+    if 0 in data.shape:
+        tensor.data = None
     return capsule

@@ -26,7 +26,7 @@ class Cudnn:
             import cudnn
         except ImportError as error:
             raise DeviceError(f"cuDNN's Python package is missing. {PACKAGES}") from error
-        self._cudnn, self._handle = cudnn, cudnn.create_handle()
+        self._cudnn, self._context, self._handle = cudnn, context, cudnn.create_handle()
         cudnn.set_stream(self._handle, int(context.capture_stream))
         self._graph = lru_cache(MOST_PLANS)(self._build)
 
