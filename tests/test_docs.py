@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
@@ -32,8 +31,9 @@ def run(page: Path) -> dict[str, object]:
 )
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with patch.dict(OPERATIONS):  # A page may add some.
-        assert "fr" in run(page), "A page's examples must import what they use."
+    assert "fr" in run(page), "A page's examples must import what they use."
+    for name in [name for name, lower in OPERATIONS.items() if lower.__module__ == "__main__"]:
+        del OPERATIONS[name]  # Other tests must not find the page's own.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
