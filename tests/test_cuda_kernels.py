@@ -130,10 +130,12 @@ def test_batch_normalization_makes_eight_passes_over_a_16_bit_image(monkeypatch)
     graph, shape = fr.Graph(), (64, 32, 40, 40)
     convolution = partial(fr.layers.Convolution, kernel_size=3, padding=1, bias=False)
     stages = convolution(32), fr.layers.BatchNormalization(), fr.layers.Activation("relu"), convolution(8)
-    loss = fr.layers.Sequential(*stages)(graph.input("x", (64, 8, 40, 40))).mean()
+    loss = (fr.layers.Sequential(*stages)(graph.input("x", (64, 8, 40, 40))) ** 2).mean()
     training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device="cpu", precision="bfloat16")
     # The first element of each image counts as a ninth pass, and the network's own two ends as one and a half more.
-    assert moved_bytes(traced(training, {})) / (2 * math.prod(shape)) < 11
+    program = traced(training, {})
+    assert moved_bytes(program) / (2 * math.prod(shape)) < 11
+    assert sum(launch.routine == "cudnn" for launch in program.step) == 5
 
 
 def test_a_command_waits_for_just_those_that_it_conflicts_with():

@@ -144,3 +144,7 @@ def test_a_bias_in_the_library_call():
     weight, bias = (array.astype(np.float64) for array in graph.state_dict().values())
     y = fr.InferenceGraph(graph, device="gpu").execute({"x": x})["y"].numpy()
     np.testing.assert_allclose(y.astype(np.float64), x.astype(np.float64) @ weight.T + bias, rtol=2**-8, atol=1e-5)
+
+
+def test_one_row_times_a_matrix_either_way_round():
+    check(Case("row", lambda x, w: x @ w @ w.T, lambda x, w: x @ w @ w.T, [normal(1, 264), normal(264, 300)]), "gpu")

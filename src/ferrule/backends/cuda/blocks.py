@@ -6,7 +6,6 @@ follows from that alone, and there are no atomics.
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
-from itertools import zip_longest
 
 from ferrule.backends.cuda import runs
 from ferrule.backends.cuda.crossing import CrossTotal
@@ -103,7 +102,7 @@ class BlockSchedule:
         for totals, stores in stages(self.stores):
             if totals or stores:
                 found = self._one_pass(result, known * (self.plan.run // self.abreast), totals, stores)
-                known = [{**old, **new} for old, new in zip_longest(known, found, fillvalue={})]
+                known = [{**old, **new} for old, new in zip(known, found, strict=True)] if found else known
         stores = [store for store in self.stores if store.per_total and not isinstance(store.element, CrossTotal)]
         if stores and self.plan.members > 1:
             self.k.fence()  # The other members may still be reading a state that is about to change.

@@ -161,14 +161,14 @@ class _Printer:
             case "fence":
                 return "__syncwarp();" if self.kernel.lanes == LANES else "__syncthreads();"
             case "gather_run":
-                (pointer, offset, mask), words = operands, f"uint{value.detail * value.dtype.itemsize // 4}"
-                return f"const {words} {self.fresh(value)} = {mask} ? *({words}*)({pointer} + {offset}) : {words}{{}};"
+                (pointer, offset, mask), run = operands, f"uint{value.detail * value.dtype.itemsize // 4}"
+                return f"const {run} {self.fresh(value)} = {mask} ? *({run}*)({pointer} + {offset}) : {run}{{}};"
             case "scatter_run":
                 (pointer, *_, offset, mask), count = operands, 4 // value.dtype.itemsize
                 members = value.operands[1:-2]
-                words = [self.word(members[at : at + count]) for at in range(0, len(members), count)]
-                run = f"uint{len(words)}"
-                return f"if ({mask}) *({run}*)({pointer} + {offset}) = {run}{{{', '.join(words)}}};"
+                packed = [self.word(members[at : at + count]) for at in range(0, len(members), count)]
+                run = f"uint{len(packed)}"
+                return f"if ({mask}) *({run}*)({pointer} + {offset}) = {run}{{{', '.join(packed)}}};"
             case "prefetch":
                 return f'asm volatile("prefetch.L2 [%0];" :: "l"({operands[0]}));'
             case "widen":

@@ -104,11 +104,8 @@ def _matmul(y: Value, precision: Precision, races: bool) -> Value | None:
     a, b = y.operands
     arithmetic, operands = _for_library(y, precision, races)
     results, depth = dims.bound(y.size), dims.bound(a.shape[-1])
-    if a.ndim == 2 and a.shape[0] == 1 and depth >= LANES and y.dtype is working_type(y.dtype):
-        # A sum along each row of the weights. It fuses with its neighbours, and with other such sums.
-        return reshape(total(widened(Place()(a)) * widened(Place()(swap(b))), [1]), y.shape)
-    if a.ndim == 2 and a.shape[0] == 1 and depth >= LANES:
-        return None
+    if a.ndim == 2 and a.shape[0] == 1 and depth >= LANES and not dims.is_open(b.size):
+        return _one_row(a, b) if y.dtype is working_type(y.dtype) else None
     on_tensor_cores = arithmetic.tf32 or (a.dtype.itemsize == 2 and dims.bound(a.shape[-2]) > FEW_ROWS)
     most = SMALL_NARROW_PRODUCT if on_tensor_cores else SMALL_PRODUCT
     small = a.ndim == 2 and results * depth <= most and results <= SMALL_RESULT
@@ -122,6 +119,13 @@ def _matmul(y: Value, precision: Precision, races: bool) -> Value | None:
     turned = [isinstance(x.op, Transpose) and x.op.order[-1] != x.ndim - 1 for x in operands]
     placed = (Place()(swap(x) if turn else x) for x, turn in zip(operands, turned, strict=True))
     return Gemm(turned[0], turned[1], arithmetic)(*placed)
+
+
+def _one_row(a: Value, b: Value) -> Value:
+    """Plain sums over `b` as it lies, which fuse with their neighbours."""
+    if isinstance(b.op, Transpose):
+        return reshape(total(widened(Place()(a)) * widened(Place()(swap(b))), [1]), (1, b.shape[1]))
+    return total(widened(swap(Place()(a))) * widened(Place()(b)), [0])
 
 
 def _convolve(op: Convolving, arithmetic: Arithmetic, operands: Sequence[Value]) -> Value:

@@ -2,11 +2,10 @@
 
 from ferrule.core import dims
 from ferrule.ir import elementwise as each
-from ferrule.ir.elementwise import Cast, cast
+from ferrule.ir.elementwise import Cast
 from ferrule.ir.layout import Keep, Recompute
-from ferrule.ir.products import widened
 from ferrule.ir.reductions import count, mean, total
-from ferrule.ir.value import Value, rebuild
+from ferrule.ir.value import Value
 from ferrule.ir.views import Broadcast, Slice
 from ferrule.passes.precision import widened_from
 
@@ -27,30 +26,31 @@ def in_one_pass(squares: Value, axes: tuple[int, ...]) -> Value | None:
             return None
     if not (a is b and len(axes) > 1 and widened_from(x) and dims.at_most(terms, LONGEST_SHIFTED)):
         return None
-    if not _are_equal(centre, mean(x, axes)):
+    if _form(centre, x) != _form(mean(x, axes), x):
         return None
     first = Recompute()(Slice((0,) * x.ndim, (1,) * x.ndim, centre.shape)(x))
     shifted, shift = x - first, centre - first
     return each.maximum(total(shifted * shifted, axes) - shift * shift * terms, 0)
 
 
-def _are_equal(a: Value, b: Value) -> bool:
-    return a is b or (a.op == b.op and all(map(_are_equal, a.operands, b.operands)))
+def _form(y: Value, x: Value, depth: int = 4) -> object:
+    """How `y` is made, if that is from `x` and numbers in a few steps."""
+    return y if y is x or depth == 0 else (y.op, *(_form(operand, x, depth - 1) for operand in y.operands))
 
 
-def gated_in_passing(gradient: Value) -> Value | None:
-    """`gradient`, if it has come back through a ReLU that follows a normalization, as a formula of the normalization's
-    source. Its readers need that source anyway, and so neither read the ReLU's result nor store `gradient`. Exact."""
-    match _unrounded(gradient):
-        case Value(op=each.where, operands=[Value(op=each.less_equal, operands=[y, _]), _, _]):
-            gate = _unrounded(y)
+def gated_in_passing(gate: Value) -> Value | None:
+    """A 16-bit gradient that has come back through a ReLU after a normalization, as a formula of that normalization's
+    source. Its readers need the source anyway, and so neither read the ReLU's result nor store `gate`. Exact."""
+    match _unrounded(gate):
+        case Value(op=each.where, operands=[Value(op=each.less_equal, operands=[y, zero]), *choices]):
+            result = _unrounded(y)
         case _:
             return None
-    match gate.op, gate.operands:
+    match result.op, result.operands:
         case each.relu, [Value(op=each.fma, operands=[Value(op=each.subtract, operands=[x, centre]), *factors]) as z]:
             if widened_from(x) and all(isinstance(small.op, Broadcast) for small in (centre, *factors)):
-                again = widened(cast(each.relu(Recompute()(z)), widened_from(y) or y.dtype))
-                return Recompute()(rebuild([gradient], {y: again})[0])
+                again = _rounded_as(y, each.relu(Recompute()(z)))
+                return Recompute()(_rounded_as(gate, each.where(again <= zero, *choices)))
     return None
 
 
@@ -58,3 +58,11 @@ def _unrounded(x: Value) -> Value:
     while isinstance(x.op, Cast | Keep):
         (x,) = x.operands
     return x
+
+
+def _rounded_as(model: Value, x: Value) -> Value:
+    """`x` after the casts that `model` ends in."""
+    if not isinstance(model.op, Cast | Keep):
+        return x
+    inner = _rounded_as(model.operands[0], x)
+    return model.op(inner) if isinstance(model.op, Cast) else inner

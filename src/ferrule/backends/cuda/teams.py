@@ -94,7 +94,7 @@ def form_teams(group: Group, grid: Grid, *, aligned: bool) -> Teams:
         steps = math.ceil(terms / members)
         held = steps * run <= min(HELD, HELD_BY_A_BLOCK // members) and steps <= 2 * LOADS
         unrolled = steps if held and along_terms else min(steps, unrolled)
-    return Teams(kept, reduced, inner and inner.symbol, run, along_terms, teams, members, unrolled)
+    return Teams(kept, reduced, inner.symbol if inner else None, run, along_terms, teams, members, unrolled)
 
 
 def _run_length(group: Group, inner: Axis) -> int:
