@@ -21,7 +21,7 @@ from networks import classifier, samples
 import ferrule as fr
 from ferrule import layers
 from ferrule.backends.cpu import host
-from ferrule.graph import sums
+from ferrule.graph.training import sums
 from ferrule.optimizers import SGD, Adam, ByGlobalNorm, ByNorm
 
 SCENARIOS = {}

@@ -19,8 +19,8 @@ from ranks import SCENARIOS
 
 import ferrule as fr
 from ferrule.core.settings import Settings
-from ferrule.graph import sums
-from ferrule.graph.batches import Place
+from ferrule.graph.fitting.batches import Place
+from ferrule.graph.training import sums
 from ferrule.runtime.communicator import Communicator
 from ferrule.runtime.compiling import compile_function
 from ferrule.target.collective import ALL_REDUCE

@@ -11,7 +11,7 @@ from networks import bits_of, classifier, losses, output_of, samples, start_pyth
 from safetensors.numpy import save_file
 
 import ferrule as fr
-from ferrule.graph import files
+from ferrule.graph.files import container
 from ferrule.optimizers import L1, SGD, Adam, AdamW, ByGlobalNorm, Group, RMSProp
 
 
@@ -180,8 +180,8 @@ def test_any_damage_is_noticed_and_changes_nothing(path):
 )
 def test_a_description_from_another_release(old, new, message, path):
     classifier()[0].save(path)
-    description, arrays = files.read(path)
-    files.write(path, json.loads(json.dumps(description).replace(old, new)), arrays)
+    description, arrays = container.read(path)
+    container.write(path, json.loads(json.dumps(description).replace(old, new)), arrays)
     with pytest.raises(fr.FileFormatError, match=message):
         fr.Graph.load(path)
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ferrule as fr
 from ferrule.core import progress
-from ferrule.graph import prefetching
-from ferrule.graph.batches import batches_of
+from ferrule.graph.fitting import prefetching
+from ferrule.graph.fitting.batches import batches_of
 from ferrule.optimizers import SGD
 
 

@@ -10,7 +10,7 @@ from onnx_text import model, normal
 
 import ferrule as fr
 from ferrule.core import dims, limits
-from ferrule.graph import files
+from ferrule.graph.files import container
 from ferrule.graph.setting_types import check_settings
 
 
@@ -47,7 +47,7 @@ def test_what_could_not_be_loaded_is_not_saved(path, monkeypatch):
         with pytest.raises(fr.FileFormatError, match="more than 1 nodes"):
             call(path)
     monkeypatch.setattr(limits, "MOST_NESTING", 3)
-    for call in (fr.Graph.load, lambda path: files.write(path, {"a": [[[[1]]]]}, {})):
+    for call in (fr.Graph.load, lambda path: container.write(path, {"a": [[[[1]]]]}, {})):
         with pytest.raises(fr.FileFormatError, match="more than 3 levels"):
             call(path)
 

@@ -9,7 +9,7 @@ from rounding import MixedPrecision
 
 import ferrule as fr
 from ferrule import layers
-from ferrule.graph import scaling
+from ferrule.graph.training import scaling
 
 GENERATOR = np.random.default_rng(0)
 X, Y = (GENERATOR.normal(size=shape).astype(np.float32) for shape in [(8, 6), (8, 5)])

@@ -19,12 +19,13 @@ from ferrule.core.errors import (
     UnsupportedError,
 )
 from ferrule.core.precision import Precision
-from ferrule.graph.callbacks import Callback, EarlyStopping, Progress, SaveBest
-from ferrule.graph.cumulative import cumprod, cumsum, prod
-from ferrule.graph.custom_gradient import custom_gradient
 from ferrule.graph.descriptors import TensorDescriptor
-from ferrule.graph.einsum import einsum
-from ferrule.graph.functions import (
+from ferrule.graph.fitting.callbacks import Callback, EarlyStopping, Progress, SaveBest
+from ferrule.graph.fitting.history import History
+from ferrule.graph.functions.cumulative import cumprod, cumsum, prod
+from ferrule.graph.functions.custom_gradient import custom_gradient
+from ferrule.graph.functions.einsum import einsum
+from ferrule.graph.functions.elementary import (
     abs,
     arccos,
     arccosh,
@@ -66,20 +67,10 @@ from ferrule.graph.functions import (
     tanh,
     where,
 )
-from ferrule.graph.graph import Graph
-from ferrule.graph.history import History
-from ferrule.graph.inference import InferenceGraph
-from ferrule.graph.initializers import Initializer
-from ferrule.graph.joining import concatenate, split, stack
-from ferrule.graph.layer import Layer
-from ferrule.graph.operations import HOMES as _HOMES
-from ferrule.graph.optimizer import Optimizer
-from ferrule.graph.options import CompilationOption, ExecutionOption
-from ferrule.graph.padding import pad
-from ferrule.graph.parameters import Parameter, Parameters
-from ferrule.graph.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
-from ferrule.graph.seeds import get_seed, set_seed
-from ferrule.graph.shaping import (
+from ferrule.graph.functions.joining import concatenate, split, stack
+from ferrule.graph.functions.padding import pad
+from ferrule.graph.functions.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
+from ferrule.graph.functions.shaping import (
     broadcast_to,
     expand_dims,
     flip,
@@ -97,10 +88,19 @@ from ferrule.graph.shaping import (
     triu,
     zeros_like,
 )
-from ferrule.graph.taking import take, take_along_axis
+from ferrule.graph.functions.taking import take, take_along_axis
+from ferrule.graph.graph import Graph
+from ferrule.graph.initializers import Initializer
+from ferrule.graph.layer import Layer
+from ferrule.graph.operations import HOMES as _HOMES
+from ferrule.graph.optimizer import Optimizer
+from ferrule.graph.parameters import Parameter, Parameters
+from ferrule.graph.running.inference import InferenceGraph
+from ferrule.graph.running.options import CompilationOption, ExecutionOption
+from ferrule.graph.seeds import get_seed, set_seed
 from ferrule.graph.tensor import Tensor
-from ferrule.graph.training import TrainingGraph
-from ferrule.graph.updating import OptimizerDeviceData
+from ferrule.graph.training.training import TrainingGraph
+from ferrule.graph.training.updating import OptimizerDeviceData
 from ferrule.optimizers import schedules
 from ferrule.quantization.array import QuantizedArray
 from ferrule.quantization.gguf import load_gguf

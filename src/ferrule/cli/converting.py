@@ -14,7 +14,7 @@ from ferrule.core.display import amount, counted, printable, table
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, blaming
 from ferrule.core.files import check_writable
-from ferrule.graph.describing import stored_bytes
+from ferrule.graph.tools.describing import stored_bytes
 from ferrule.quantization.schemes import Scheme
 
 GROUP_SIZE = 32

@@ -11,8 +11,8 @@ from ferrule.cli import Report, models
 from ferrule.core import dims
 from ferrule.core.display import abbreviated, amount, printable, table
 from ferrule.core.errors import ArgumentError, ShapeError
-from ferrule.graph import describing
-from ferrule.graph.costs import multiply_adds
+from ferrule.graph.tools import describing
+from ferrule.graph.tools.costs import multiply_adds
 from ferrule.runtime.executable import check_sizes
 
 

@@ -18,8 +18,8 @@ from ferrule.core.display import counted, duration, printable, table
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, OutOfRangeError, ShapeError, blaming
 from ferrule.core.files import accessing, check_writable, replacing
-from ferrule.graph.requests import OTHER, seconds_by_layer
-from ferrule.graph.runner import Runner
+from ferrule.graph.running.requests import OTHER, seconds_by_layer
+from ferrule.graph.running.runner import Runner
 from ferrule.runtime.executable import Timings, sizes_of
 from ferrule.target.backend import Data
 

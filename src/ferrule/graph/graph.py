@@ -14,8 +14,9 @@ from ferrule.core.arguments import flag, integer, text
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, convert_losslessly, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming, listing
-from ferrule.graph import configured, files, state_dict
+from ferrule.graph import configured
 from ferrule.graph.descriptors import TensorDescriptor
+from ferrule.graph.files import container, state_dict
 from ferrule.graph.initializers import Initializer
 from ferrule.graph.named import Named
 from ferrule.graph.node import Call
@@ -154,7 +155,7 @@ class Graph(Shortcuts):
         Inputs come as keywords or in a mapping. The two graphs share the parameters, whose names in the other start
         with `name` and a dot. With `training=False` the added part always runs in inference mode.
         """
-        from ferrule.graph.copying import inline
+        from ferrule.graph.tools.copying import inline
 
         if not isinstance(inputs, Mapping | None):
             raise DataTypeError(f"a graph takes its inputs {listing(self._inputs)} by name, as keywords or a mapping.")
@@ -164,7 +165,7 @@ class Graph(Shortcuts):
 
     def copy(self) -> Graph:
         """The same network with the same seed, and with weights of its own that start at the present values."""
-        from ferrule.graph.copying import copy
+        from ferrule.graph.tools.copying import copy
 
         return copy(self)
 
@@ -174,7 +175,7 @@ class Graph(Shortcuts):
         `outputs` is a tensor or a name in `tensors`, a list of those, or a mapping from new names to them. The tensors
         in `inputs`, given likewise, become inputs, and what lies before them is left out.
         """
-        from ferrule.graph.copying import extract
+        from ferrule.graph.tools.copying import extract
 
         return extract(self, outputs, inputs)
 
@@ -184,20 +185,20 @@ class Graph(Shortcuts):
         Another shape or type is carried on to the tensors that follow. The layers, parameters and states that served
         only `old` leave the graph. Make new executables afterwards.
         """
-        from ferrule.graph.substitution import substitute
+        from ferrule.graph.tools.substitution import substitute
 
         with self._locked():
             substitute(self, self._tensor(old), self._tensor(new))
 
     def summary(self) -> str:
         """A table of the layers and other operations, with their results and their numbers of parameters."""
-        from ferrule.graph.describing import summary
+        from ferrule.graph.tools.describing import summary
 
         return summary(self)
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language. An edge that no gradient crosses, into a `detach`, is dashed."""
-        from ferrule.graph.describing import to_dot
+        from ferrule.graph.tools.describing import to_dot
 
         return to_dot(self)
 
@@ -275,26 +276,26 @@ class Graph(Shortcuts):
 
     def save(self, path: Path) -> None:
         """Write the graph and its weights to a safetensors file. A file already there is replaced in one step."""
-        from ferrule.graph.saving import describe_graph
+        from ferrule.graph.files.saving import describe_graph
 
         with self._locked():
-            files.write(path, *describe_graph(self))
+            container.write(path, *describe_graph(self))
 
     @staticmethod
     def load(path: Path, *, kernels: Sequence[Any] = ()) -> Graph:
         """Read the graph in a file from `Graph.save` or `TrainingGraph.save`. No code is run from the file, so
         `kernels` must list the classes of any of your own kernels in it."""
-        from ferrule.graph.saving import kernel_classes, rebuild_graph
+        from ferrule.graph.files.saving import kernel_classes, rebuild_graph
 
         classes = kernel_classes(kernels)
-        with files.reading(path) as (description, arrays):
+        with container.reading(path) as (description, arrays):
             return rebuild_graph(description, arrays, classes)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes from {list(self._inputs)} to {list(self._outputs)}>"
 
     def _repr_html_(self) -> str:
-        from ferrule.graph.describing import to_html
+        from ferrule.graph.tools.describing import to_html
 
         return to_html(self)
 

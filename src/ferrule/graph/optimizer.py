@@ -8,7 +8,7 @@ from ferrule.core.arguments import number
 from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
 from ferrule.graph.configured import Configured
-from ferrule.graph.functions import where
+from ferrule.graph.functions.elementary import where
 from ferrule.graph.parameters import Parameters, Selection, as_globs
 from ferrule.graph.tensor import Tensor
 

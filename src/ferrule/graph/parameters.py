@@ -203,7 +203,7 @@ class Parameters(Named[Parameter]):
         `source` is a graph or a selection. Parameters are paired by name, or else by what is left of their names
         after the path that each side shares, so that `target.fc.weight` goes with `online.fc.weight`.
         """
-        from ferrule.graph.blending import blend
+        from ferrule.graph.tools.blending import blend
 
         blend(self, source, rate)
 

@@ -6,7 +6,7 @@ from typing import Any
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ArgumentError
-from ferrule.graph.joining import chunks, concatenate
+from ferrule.graph.functions.joining import chunks, concatenate
 from ferrule.graph.ledger import Ledger
 from ferrule.graph.tensor import Tensor, apply, elementwise, tensors
 

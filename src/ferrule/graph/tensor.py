@@ -99,7 +99,7 @@ class Tensor(Operators):
 
         Each call makes an `InferenceGraph`, so use it for a look, and an executable of your own in a loop.
         """
-        from ferrule.graph.inference import InferenceGraph
+        from ferrule.graph.running.inference import InferenceGraph
 
         graph = self._graph
         with graph._locked():
@@ -117,13 +117,13 @@ class Tensor(Operators):
 
         `scale` and the integer `bias` are numbers or tensors. With `axis`, they may have an entry for each index.
         """
-        from ferrule.graph.affine import quantize
+        from ferrule.graph.functions.affine import quantize
 
         return quantize(self, DataType(dtype), scale, bias, axis)
 
     def dequantize(self, dtype: DataType | str, scale: Any, bias: Any = 0, axis: int | None = None) -> Tensor:
         """(x - bias) * scale as floats of `dtype`, for codes from `quantize`."""
-        from ferrule.graph.affine import dequantize
+        from ferrule.graph.functions.affine import dequantize
 
         return dequantize(self, DataType(dtype), scale, bias, axis)
 
@@ -235,7 +235,7 @@ class Tensor(Operators):
         return apply("matmul", *tensors(other, self))
 
     def __getitem__(self, index: Any) -> Tensor:
-        from ferrule.graph.indexing import subscript
+        from ferrule.graph.functions.indexing import subscript
 
         return subscript(self, index)
 

@@ -11,8 +11,8 @@ from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, ShapeError, blaming
 from ferrule.graph.configured import call
-from ferrule.graph.custom_gradient import each_gradient, fitted
 from ferrule.graph.formulas import Formulas
+from ferrule.graph.functions.custom_gradient import each_gradient, fitted
 from ferrule.graph.tensor import lengths
 from ferrule.ir import user
 from ferrule.ir.autodiff import or_zeros

@@ -7,7 +7,7 @@ from typing import Any
 
 from ferrule.core.arguments import Choice, flag, integer
 from ferrule.core.errors import ArgumentError
-from ferrule.graph import functions
+from ferrule.graph.functions import elementary
 from ferrule.graph.layer import ALL_TYPES, FLOATS, INTEGERS, Layer
 from ferrule.graph.tensor import Axes, Tensor, elementwise, tensor, tensors
 
@@ -51,12 +51,12 @@ class ArithmeticOperation(Choice):
 
 def _multiply_no_nan(x: Any, y: Any) -> Tensor:
     a, b = tensors(x, y)
-    return functions.where((b == 0) & ~functions.isfinite(a), 0, a) * b
+    return elementary.where((b == 0) & ~elementary.isfinite(a), 0, a) * b
 
 
 def _divide_no_nan(x: Any, y: Any) -> Tensor:
     x, y = tensors(x, y)
-    return functions.where(y == 0, 0, x) / functions.where(y == 0, 1, y)
+    return elementary.where(y == 0, 0, x) / elementary.where(y == 0, 1, y)
 
 
 def _primitives(*names: str, **renamed: str) -> dict[str, Callable[..., Tensor]]:
@@ -72,7 +72,7 @@ UNARY: Mapping[str, Callable[..., Tensor]] = {
     **_primitives("floor", "ceil", "sqrt", "exp", "exp2", "log", "log2", round="rint"),
     **_primitives("sin", "cos", "tan", asin="arcsin", acos="arccos", atan="arctan"),
     **_primitives("sinh", "cosh", "tanh", asinh="arcsinh", acosh="arccosh", atanh="arctanh"),
-    "rsqrt": lambda x: 1 / functions.sqrt(x),
+    "rsqrt": lambda x: 1 / elementary.sqrt(x),
 }
 
 
@@ -120,12 +120,12 @@ TESTS: Mapping[str, Callable[..., Tensor]] = {
     **_primitives("equal", "not_equal", "less", less_or_equal="less_equal"),
     "greater": lambda x, y: elementwise("less", y, x),
     "greater_or_equal": lambda x, y: elementwise("less_equal", y, x),
-    "logical_and": functions.logical_and,
-    "logical_or": functions.logical_or,
-    "logical_not": functions.logical_not,
-    "logical_nand": lambda x, y: ~functions.logical_and(x, y),
-    "logical_nor": lambda x, y: ~functions.logical_or(x, y),
-    "logical_xor": functions.logical_xor,
+    "logical_and": elementary.logical_and,
+    "logical_or": elementary.logical_or,
+    "logical_not": elementary.logical_not,
+    "logical_nand": lambda x, y: ~elementary.logical_and(x, y),
+    "logical_nor": lambda x, y: ~elementary.logical_or(x, y),
+    "logical_xor": elementary.logical_xor,
 }
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from ferrule.core.arguments import Choice, flag, integer, number
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.descriptors import declared_lengths
+from ferrule.graph.functions.joining import concatenate, stack
 from ferrule.graph.initializers import by_fan_in
-from ferrule.graph.joining import concatenate, stack
 from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply, apply_many, tensors

@@ -10,9 +10,9 @@ from ferrule.core.arguments import Choice, flag, integer, number
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import Number
 from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.graph.functions.padding import fill_number
 from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.operations import Context, operation
-from ferrule.graph.padding import fill_number
 from ferrule.graph.setting_types import Length
 from ferrule.graph.tensor import Tensor, apply, tensor
 from ferrule.ir.elementwise import cast

@@ -6,7 +6,7 @@ from typing import Any
 from ferrule.core.arguments import integer, text
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
-from ferrule.graph.joining import checked_sections, chunks, concatenate
+from ferrule.graph.functions.joining import checked_sections, chunks, concatenate
 from ferrule.graph.layer import ALL_TYPES, Layer
 from ferrule.graph.tensor import Tensor, lengths, tensor
 

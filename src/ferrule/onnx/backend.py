@@ -15,7 +15,7 @@ from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, UnknownNameError, listing
 from ferrule.core.recent import remember
 from ferrule.graph.graph import Graph
-from ferrule.graph.inference import InferenceGraph
+from ferrule.graph.running.inference import InferenceGraph
 from ferrule.onnx.element_types import NARROW
 from ferrule.onnx.importing import Importer
 from ferrule.onnx.loading import build, check_model

@@ -12,8 +12,8 @@ import numpy as np
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import OutOfRangeError
+from ferrule.graph.functions.joining import stack
 from ferrule.graph.graph import Graph
-from ferrule.graph.joining import stack
 from ferrule.graph.lowering import lower_node
 from ferrule.graph.node import Node, nodes_behind
 from ferrule.graph.tensor import Tensor

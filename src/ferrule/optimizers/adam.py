@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Unpack
 
 from ferrule.core.arguments import flag, number
-from ferrule.graph.functions import maximum, sqrt
+from ferrule.graph.functions.elementary import maximum, sqrt
 from ferrule.graph.optimizer import CommonSettings, LearningRate, Optimizer, Step, Updated
 from ferrule.graph.tensor import Tensor
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ferrule.core.arguments import number
-from ferrule.graph.functions import maximum, minimum, sqrt
+from ferrule.graph.functions.elementary import maximum, minimum, sqrt
 from ferrule.graph.optimizer import Clipping
 from ferrule.graph.tensor import Tensor
 

@@ -1,7 +1,7 @@
 """Penalties on weights."""
 
 from ferrule.core.arguments import number
-from ferrule.graph.functions import sign
+from ferrule.graph.functions.elementary import sign
 from ferrule.graph.optimizer import Regularization
 from ferrule.graph.tensor import Tensor
 

@@ -7,8 +7,8 @@ from typing import Any
 from ferrule.core import dims
 from ferrule.core.arguments import axis_of
 from ferrule.core.dtypes import working_type
-from ferrule.graph import functions
-from ferrule.graph.shaping import broadcast_to, ones_like
+from ferrule.graph.functions import elementary
+from ferrule.graph.functions.shaping import broadcast_to, ones_like
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.layers.activation import SELU_ALPHA, SELU_SCALE, Activation
 from ferrule.layers.dropout import Dropout
@@ -30,10 +30,10 @@ def widened(x: Tensor) -> Tensor:
     return as_type(x, working_type(x.dtype))
 
 
-operator("Relu")(lambda call, x: activate(x, "relu") if x.dtype.is_float else functions.maximum(x, 0))
+operator("Relu")(lambda call, x: activate(x, "relu") if x.dtype.is_float else elementary.maximum(x, 0))
 operator("LeakyRelu")(lambda call, x, *, alpha=0.01: activate(x, "relu", alpha))
-operator("ThresholdedRelu")(lambda call, x, *, alpha=1.0: functions.where(x > alpha, x, 0))
-operator("PRelu")(lambda call, x, slope: functions.where(x > 0, x, x * broadcast_to(slope, x.shape)))
+operator("ThresholdedRelu")(lambda call, x, *, alpha=1.0: elementary.where(x > alpha, x, 0))
+operator("PRelu")(lambda call, x, slope: elementary.where(x > 0, x, x * broadcast_to(slope, x.shape)))
 operator("Sigmoid")(lambda call, x: activate(x, "sigmoid"))
 operator("HardSigmoid")(lambda call, x, *, alpha=0.2, beta=0.5: activate(x, "hard_sigmoid", alpha, beta))
 operator("HardSwish")(lambda call, x: activate(x, "hard_swish"))
@@ -57,7 +57,7 @@ def _swish(call: Call, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Shrink")
 def _shrink(call: Call, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return as_type(functions.where(x < -lambd, x + bias, functions.where(x > lambd, x - bias, 0)), x.dtype)
+    return as_type(elementary.where(x < -lambd, x + bias, elementary.where(x > lambd, x - bias, 0)), x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
@@ -103,7 +103,7 @@ def _dropout(
     if not call.importer.literal:
         return _dropped(call, x, rate, seed, "bool")
     kept = call.graph.random_uniform(x.shape) >= rate
-    return [functions.where(kept, x / (1 - rate), 0), kept]
+    return [elementary.where(kept, x / (1 - rate), 0), kept]
 
 
 def _dropped(call: Call, x: Tensor, rate: float, seed: int | None, mask_type: str) -> list[Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from ferrule.core.dtypes import DataType, limits, working_type
-from ferrule.graph import functions
+from ferrule.graph.functions import elementary
 from ferrule.graph.tensor import Tensor, elementwise
 from ferrule.onnx.element_types import NARROW, data_type
 from ferrule.onnx.operators.registry import Call, as_type, one_of, operator
@@ -44,17 +44,17 @@ for _name, _primitive in BINARY.items():
 operator("Greater")(lambda call, a, b: b < a)
 operator("GreaterOrEqual")(lambda call, a, b: b <= a)
 operator("Reciprocal")(lambda call, x: 1 / x)
-operator("IsNaN")(lambda call, x: functions.isnan(x))
-operator("Where")(lambda call, condition, x, y: functions.where(condition, x, y))
-operator("Max")(lambda call, first, *others: reduce(functions.maximum, others, first))
-operator("Min")(lambda call, first, *others: reduce(functions.minimum, others, first))
+operator("IsNaN")(lambda call, x: elementary.isnan(x))
+operator("Where")(lambda call, condition, x, y: elementary.where(condition, x, y))
+operator("Max")(lambda call, first, *others: reduce(elementary.maximum, others, first))
+operator("Min")(lambda call, first, *others: reduce(elementary.minimum, others, first))
 operator("Sum")(lambda call, first, *others: sum(others, first))
 operator("Mean")(lambda call, first, *others: sum(others, first) / (1 + len(others)))
 
 
 @operator("Sign")
 def _sign(call: Call, x: Tensor) -> Tensor:
-    return functions.where(functions.isnan(x), x, functions.sign(x)) if x.dtype.is_float else functions.sign(x)
+    return elementary.where(elementary.isnan(x), x, elementary.sign(x)) if x.dtype.is_float else elementary.sign(x)
 
 
 @operator("Div")
@@ -73,7 +73,7 @@ def _modulo(call: Call, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     if not a.dtype.is_float:
         return a - _divide(call, a, b) * b
     rest = abs(a) % abs(b)
-    return functions.where(a == 0, a * (rest + 1), functions.where(a < 0, -rest, rest))
+    return elementary.where(a == 0, a * (rest + 1), elementary.where(a < 0, -rest, rest))
 
 
 @operator("Pow")
@@ -91,7 +91,7 @@ def _shift(call: Call, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
 
 @operator("IsInf")
 def _is_infinite(call: Call, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    return functions.isinf(x) & functions.where(x < 0, bool(detect_negative), bool(detect_positive))
+    return elementary.isinf(x) & elementary.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
 @operator("Clip")

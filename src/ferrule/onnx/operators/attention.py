@@ -5,8 +5,8 @@ from typing import Any
 from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.errors import ShapeError
-from ferrule.graph.joining import concatenate
-from ferrule.graph.taking import take
+from ferrule.graph.functions.joining import concatenate
+from ferrule.graph.functions.taking import take
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.registry import STANDARD_BODY, Call, as_type, given, operator
 

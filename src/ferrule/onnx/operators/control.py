@@ -7,9 +7,9 @@ from itertools import count
 from onnx import GraphProto
 
 from ferrule.core.arguments import integer
-from ferrule.graph.joining import stack
-from ferrule.graph.scanning import repeat_step
-from ferrule.graph.shaping import moveaxis
+from ferrule.graph.functions.joining import stack
+from ferrule.graph.functions.scanning import repeat_step
+from ferrule.graph.functions.shaping import moveaxis
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.registry import Call, Ints, Steps, operator
 

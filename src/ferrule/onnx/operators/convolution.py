@@ -5,7 +5,7 @@ from typing import Any
 
 from ferrule.core.dims import Shape
 from ferrule.core.errors import ShapeError
-from ferrule.graph.padding import pad
+from ferrule.graph.functions.padding import pad
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.layers.sliding import AxisSettings, axis_settings, per_axis, spatial_axes, spread
 from ferrule.onnx.operators.registry import Call, Ints, fixed, given, one_of, operator

@@ -9,8 +9,8 @@ from ferrule.core import dims
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import ArgumentError
-from ferrule.graph.functions import ceil
-from ferrule.graph.shaping import broadcast_to
+from ferrule.graph.functions.elementary import ceil
+from ferrule.graph.functions.shaping import broadcast_to
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.element_types import data_type
 from ferrule.onnx.operators.registry import Call, Ints, as_type, only, operator

@@ -2,8 +2,8 @@
 
 from ferrule.core.arguments import axis_of
 from ferrule.core.errors import ShapeError
-from ferrule.graph.functions import where
-from ferrule.graph.taking import take, take_along_axis
+from ferrule.graph.functions.elementary import where
+from ferrule.graph.functions.taking import take, take_along_axis
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.registry import Call, only, operator
 from ferrule.onnx.operators.shaping import along

@@ -11,8 +11,8 @@ from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, limits
 from ferrule.core.errors import DataTypeError
-from ferrule.graph import functions
-from ferrule.graph.shaping import broadcast_to
+from ferrule.graph.functions import elementary
+from ferrule.graph.functions.shaping import broadcast_to
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.convolution import convolve
 from ferrule.onnx.operators.quantization import spread, to_codes
@@ -89,7 +89,7 @@ def _convolve(
         pairs = [(image[:, part], filters[:, part]) for part in parts]
     else:
         pairs = [(image.astype(DataType.FLOAT64), filters)]
-    return _total([functions.round(convolve(call, *pair, **window)) for pair in pairs])
+    return _total([elementary.round(convolve(call, *pair, **window)) for pair in pairs])
 
 
 @operator("QLinearMatMul")

@@ -1,8 +1,8 @@
 """Products of matrices."""
 
 from ferrule.core.errors import ShapeError
-from ferrule.graph.einsum import einsum
-from ferrule.graph.shaping import broadcast_to
+from ferrule.graph.functions.einsum import einsum
+from ferrule.graph.functions.shaping import broadcast_to
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.activation import widened
 from ferrule.onnx.operators.registry import Call, as_type, given, operator

@@ -4,10 +4,10 @@ from ferrule.core import dims
 from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ShapeError, UnsupportedError
-from ferrule.graph.functions import sqrt, square, where
-from ferrule.graph.padding import pad
+from ferrule.graph.functions.elementary import sqrt, square, where
+from ferrule.graph.functions.padding import pad
+from ferrule.graph.functions.shaping import broadcast_to, repeat
 from ferrule.graph.parameters import Parameter
-from ferrule.graph.shaping import broadcast_to, repeat
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.element_types import data_type
 from ferrule.onnx.operators.activation import widened

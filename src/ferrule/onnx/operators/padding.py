@@ -6,10 +6,10 @@ from ferrule.core import dims
 from ferrule.core.arguments import axes_of
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ShapeError
-from ferrule.graph.functions import minimum, where
-from ferrule.graph.padding import pad
-from ferrule.graph.shaping import ones_like
-from ferrule.graph.taking import take
+from ferrule.graph.functions.elementary import minimum, where
+from ferrule.graph.functions.padding import pad
+from ferrule.graph.functions.shaping import ones_like
+from ferrule.graph.functions.taking import take
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.registry import Call, Ints, one_of, operator
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from ferrule.core import dims
 from ferrule.core.errors import UnsupportedError
-from ferrule.graph.functions import isnan, square
-from ferrule.graph.shaping import broadcast_to, ones_like
-from ferrule.graph.taking import take_along_axis
+from ferrule.graph.functions.elementary import isnan, square
+from ferrule.graph.functions.shaping import broadcast_to, ones_like
+from ferrule.graph.functions.taking import take_along_axis
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.layers.sliding import AxisSettings, per_axis
 from ferrule.onnx.operators.activation import widened

@@ -7,10 +7,10 @@ from ferrule.core import dims
 from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dtypes import DataType, HostArray, limits
 from ferrule.core.errors import ShapeError, UnsupportedError
-from ferrule.graph import functions
-from ferrule.graph.padding import pad
+from ferrule.graph.functions import elementary
+from ferrule.graph.functions.padding import pad
+from ferrule.graph.functions.shaping import repeat
 from ferrule.graph.parameters import Parameter
-from ferrule.graph.shaping import repeat
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir.quantized import Parts
 from ferrule.onnx.element_types import NARROW, data_type
@@ -36,7 +36,7 @@ def to_codes(call: Call, scaled: Tensor, zero_point: Tensor | None, code: int) -
     dtype = NARROW.get(code, data_type(code))
     if not dtype.carrier.is_integer:
         raise UnsupportedError(f"codes of type {dtype} are not supported.")
-    rounded = functions.round(scaled if scaled.dtype.itemsize > 2 else scaled.astype(DataType.FLOAT32))
+    rounded = elementary.round(scaled if scaled.dtype.itemsize > 2 else scaled.astype(DataType.FLOAT32))
     moved = rounded if zero_point is None else rounded + zero_point
     return call.importer.typed(moved.clip(*limits(dtype)).astype(dtype.carrier), code)
 
@@ -65,8 +65,8 @@ def _quantize(
 @operator("DynamicQuantizeLinear")
 def _quantize_dynamically(call: Call, x: Tensor) -> list[Tensor]:
     values = x.detach() if isinstance(x.size, int) and x.size else pad(x.detach().flatten(), (0, 1))
-    low, high = functions.minimum(values.min(), 0), functions.maximum(values.max(), 0)
-    scale = functions.where(low == high, 1, (high - low) / 255)
+    low, high = elementary.minimum(values.min(), 0), elementary.maximum(values.max(), 0)
+    scale = elementary.where(low == high, 1, (high - low) / 255)
     zero_point = to_codes(call, -low / scale, None, TensorProto.UINT8)
     return [to_codes(call, x / scale, zero_point, TensorProto.UINT8), scale, zero_point]
 

@@ -6,7 +6,7 @@ Each operand is three inputs: its codes, its scale and its zero point. The resul
 from functools import partial
 from typing import Any
 
-from ferrule.graph.joining import concatenate
+from ferrule.graph.functions.joining import concatenate
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.activation import activate
 from ferrule.onnx.operators.integer_products import multiply

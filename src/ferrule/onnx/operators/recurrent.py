@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.core.errors import ShapeError, UnsupportedError
-from ferrule.graph.joining import concatenate, split, stack
+from ferrule.graph.functions.joining import concatenate, split, stack
 from ferrule.graph.tensor import Tensor, apply_many
 from ferrule.layers.activation import Activation
 from ferrule.onnx.operators.registry import Call, one_of, operator

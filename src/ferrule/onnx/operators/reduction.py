@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 from ferrule.core.arguments import axes_of, axis_of
 from ferrule.core.dtypes import DataType, limits
-from ferrule.graph import functions
-from ferrule.graph.cumulative import cumprod, cumsum, prod
-from ferrule.graph.padding import pad
-from ferrule.graph.reducing import logsumexp
-from ferrule.graph.shaping import flip, full_like
+from ferrule.graph.functions import elementary
+from ferrule.graph.functions.cumulative import cumprod, cumsum, prod
+from ferrule.graph.functions.padding import pad
+from ferrule.graph.functions.reducing import logsumexp
+from ferrule.graph.functions.shaping import flip, full_like
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.activation import widened
 from ferrule.onnx.operators.registry import Call, Ints, as_type, operator
@@ -45,7 +45,7 @@ def _extreme(method: Callable[..., Tensor], end: int) -> Reduction:
 def root(powers: Tensor, p: float) -> Tensor:
     """The `p`th root. Where it is 0, so is its gradient."""
     empty = powers == 0
-    return powers if p == 1 else functions.where(empty, 0, functions.where(empty, 1, powers) ** (1 / p))
+    return powers if p == 1 else elementary.where(empty, 0, elementary.where(empty, 1, powers) ** (1 / p))
 
 
 def norm(x: Tensor, axes: Ints, keepdims: bool, p: float = 2) -> Tensor:
@@ -61,8 +61,8 @@ REDUCTIONS: Mapping[str, Reduction] = {
     "ReduceMin": _extreme(Tensor.min, 1),
     "ReduceL1": lambda x, axes, keepdims: _total(abs(x), axes, keepdims),
     "ReduceL2": norm,
-    "ReduceSumSquare": lambda x, axes, keepdims: _total(functions.square(widened(x)), axes, keepdims),
-    "ReduceLogSum": lambda x, axes, keepdims: functions.log(_total(widened(x), axes, keepdims)),
+    "ReduceSumSquare": lambda x, axes, keepdims: _total(elementary.square(widened(x)), axes, keepdims),
+    "ReduceLogSum": lambda x, axes, keepdims: elementary.log(_total(widened(x), axes, keepdims)),
     "ReduceLogSumExp": _extreme(logsumexp, 0),
 }
 

@@ -14,9 +14,9 @@ from ferrule.core import dims
 from ferrule.core.arguments import axes_of, number
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ShapeError
-from ferrule.graph import functions
-from ferrule.graph.functions import ceil, floor, where
-from ferrule.graph.taking import take, take_along_axis
+from ferrule.graph.functions import elementary
+from ferrule.graph.functions.elementary import ceil, floor, where
+from ferrule.graph.functions.taking import take, take_along_axis
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.activation import widened
 from ferrule.onnx.operators.registry import Call, Ints, as_type, fixed, one_of, operator
@@ -47,7 +47,7 @@ def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-LINEAR = Kernel(1, lambda distance: functions.maximum(1 - distance, 0))
+LINEAR = Kernel(1, lambda distance: elementary.maximum(1 - distance, 0))
 
 
 def _half_pixel(j: Tensor, a: Axis) -> Tensor:
@@ -231,12 +231,12 @@ def _taps(unit: Tensor, extent: Dim, kernel: Kernel | None, padding: str, corner
     def padded(place: Tensor) -> Tensor:
         if padding == "reflection":
             edge, period = (0, dims.maximum(2 * (extent - 1), 1)) if corners else (-0.5, 2 * extent)
-            place = functions.minimum((place - edge) % period, (edge - place) % period) + edge
+            place = elementary.minimum((place - edge) % period, (edge - place) % period) + edge
         return place if padding == "zeros" else place.clip(0, extent - 1)
 
     place = (unit + 1) / 2 * (extent - 1) if corners else ((unit + 1) * extent - 1) / 2
     if kernel is None:
-        taps = [(functions.round(padded(place)), unit.graph.constant(1, unit.dtype))]
+        taps = [(elementary.round(padded(place)), unit.graph.constant(1, unit.dtype))]
     else:
         place = padded(place) if kernel is LINEAR else place
         # Written from the fraction, so that the gradient on an element is that of the stretch after it.

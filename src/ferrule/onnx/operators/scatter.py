@@ -4,9 +4,9 @@ from ferrule.core import dims
 from ferrule.core.arguments import axis_of
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ShapeError
-from ferrule.graph.functions import where
-from ferrule.graph.shaping import broadcast_to, ones_like
-from ferrule.graph.taking import take
+from ferrule.graph.functions.elementary import where
+from ferrule.graph.functions.shaping import broadcast_to, ones_like
+from ferrule.graph.functions.taking import take
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.activation import widened
 from ferrule.onnx.operators.registry import Call, as_type, one_of, operator

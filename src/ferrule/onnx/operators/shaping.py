@@ -6,9 +6,9 @@ from ferrule.core import dims
 from ferrule.core.arguments import axes_of, axis_of, integer
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.errors import ShapeError
-from ferrule.graph import shaping
-from ferrule.graph.functions import where
-from ferrule.graph.joining import concatenate
+from ferrule.graph.functions import shaping
+from ferrule.graph.functions.elementary import where
+from ferrule.graph.functions.joining import concatenate
 from ferrule.graph.tensor import Tensor, apply_many, lengths
 from ferrule.ir.views import common_shape
 from ferrule.onnx.operators.registry import Call, Ints, one_of, operator

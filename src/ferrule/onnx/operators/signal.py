@@ -5,10 +5,10 @@ import math
 from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dims import Dim
 from ferrule.core.errors import ShapeError, UnsupportedError
-from ferrule.graph.functions import cos, sin, where
-from ferrule.graph.joining import stack
-from ferrule.graph.shaping import moveaxis
-from ferrule.graph.taking import take
+from ferrule.graph.functions.elementary import cos, sin, where
+from ferrule.graph.functions.joining import stack
+from ferrule.graph.functions.shaping import moveaxis
+from ferrule.graph.functions.taking import take
 from ferrule.graph.tensor import Tensor
 from ferrule.onnx.operators.registry import Call, as_type, only, operator
 

@@ -5,10 +5,10 @@ from ferrule.core.arguments import axis_of
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import limits
 from ferrule.core.errors import ShapeError
-from ferrule.graph.functions import isnan, where
-from ferrule.graph.joining import concatenate
-from ferrule.graph.shaping import broadcast_to, moveaxis, ones_like, zeros_like
-from ferrule.graph.taking import take_along_axis
+from ferrule.graph.functions.elementary import isnan, where
+from ferrule.graph.functions.joining import concatenate
+from ferrule.graph.functions.shaping import broadcast_to, moveaxis, ones_like, zeros_like
+from ferrule.graph.functions.taking import take_along_axis
 from ferrule.graph.tensor import Tensor, apply
 from ferrule.onnx.operators.registry import Call, only, operator
 from ferrule.onnx.operators.scatter import scatter

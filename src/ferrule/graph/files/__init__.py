@@ -1,0 +1,1 @@
+"""Saving and loading: graphs, training runs, and weights by name."""

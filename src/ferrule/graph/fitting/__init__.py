@@ -1,0 +1,1 @@
+"""Running over a whole data set: batches, epochs, callbacks and checkpoints."""

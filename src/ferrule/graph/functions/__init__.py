@@ -1,0 +1,1 @@
+"""NumPy's functions on tensors, one family a file, with the operations that they apply."""

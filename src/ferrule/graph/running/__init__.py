@@ -1,0 +1,1 @@
+"""What all executables have in common, and the one for inference."""
