@@ -318,7 +318,7 @@ def test_refusals(path):
 NEVER_LOWERED = {
     *("Inline", "Scheduled", "Bundle", "OneOfSeveral", "View", "Elementwise", "Where", "_Marked"),  # Bases.
     *("State", "_Placeholder"),  # Replaced before any rule.
-    *("Covering", "ScatterRows", "CachedAttention", "AttendOneByOne", "WriteSlice"),  # Made only for a back end.
+    *("Covering", "ScatterRows", "AttendOneByOne", "WriteSlice"),  # Made only for a back end.
     *("Strided", "Argument", "Bitcast"),  # Made only for arrays.
     "AllReduce",  # Made only for training.
 }

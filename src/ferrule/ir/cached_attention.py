@@ -22,27 +22,15 @@ HALVES = (DataType.FLOAT16, DataType.BFLOAT16)  # A cache of these is read as it
 
 
 @dataclass(frozen=True)
-class CachedAttention(Scheduled):
-    """Its operands are those of `Attention` without the random key, and with an int32 position."""
-
-    scale: float
-
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *others: TensorType) -> TensorType:
-        return replace(q, shape=(*q.shape[:4], v.shape[3]))
-
-    def work(self, y: Value) -> Dim:
-        q, k = y.operands[:2]
-        return (q.size + y.size) * k.shape[2]
-
-
-@dataclass(frozen=True)
-class AttendOneByOne(CachedAttention):
+class AttendOneByOne(Scheduled):
     """Each query by itself, and over each of `parts` shares of the keys that it sees by itself.
 
+    Its operands are those of `Attention` without the random key, and with an int32 position.
     The result has an axis of parts before its last. If there are several, each ends in the logarithm of its sum
     of powers.
     """
 
+    scale: float
     parts: int
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *others: TensorType) -> TensorType:
@@ -54,7 +42,7 @@ class AttendOneByOne(CachedAttention):
 
 
 def cached_operands(value: Value) -> list[Value] | None:
-    """The operands for a `CachedAttention`, if `value` is an `Attention` that one can compute."""
+    """The operands for `AttendOneByOne`, if `value` is an `Attention` that it can compute."""
     op = value.op
     if not (isinstance(op, Attention) and op == Attention(op.scale, causal=True, unmasked=0, dropout=0)):
         return None

@@ -29,7 +29,7 @@ def finish_row(frame: Frame, outer: Shape, left: Dim, width: Dim, sums: Pointer,
             spots.append(Spot(place_of(group.shape, (*outer, left + at)), guards, known))
         frame.store(group.stores, spots)
 
-    indexer.sweep(width, vectors if vectors * group.cost <= UNROLLED_COST else 1, finish)
+    indexer.sweep(width, vectors if vectors * group.cost <= 2 * UNROLLED_COST else 1, finish)
 
 
 def prefetch_row(frame: Frame, outer: Shape, left: Dim, width: int) -> None:

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from ferrule.backends.cpu.attention.primitives import Tiled
-from ferrule.backends.cpu.contraction import panel_width
+from ferrule.backends.cpu.attention.primitives import Tiled, tile_span
 from ferrule.backends.cpu.sheets import Sheet
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import Matrix, even_block, multiply
@@ -42,7 +41,7 @@ class TiledSchedule(WrittenSchedule[Op]):
         self.settings, self.target = self.op.attention, target
         self.heads, self.rows, self.length = q.shape[2], q.shape[2] * q.shape[3], k.shape[2]
         self.size, self.width = dims.bound(k.shape[3]), dims.bound(v.shape[3])
-        self.span = panel_width(target, self.rows)
+        self.span = tile_span(target, q)
         # Keys and values take a sixth of the second-level cache.
         most = min(target.cache_bytes // (24 * (self.size + self.width)), target.depth_block + target.tile_rows * 2)
         self.depth = even_block(self.length, most, target.tile_rows)

@@ -26,6 +26,7 @@ from ferrule.ir.value import TensorType, Value, rebuild
 from ferrule.ir.views import View, broadcast, reshape, squeeze, transpose
 
 FEW_QUERIES, DECODING_TASKS = 4, 8
+WIDEST_TILE = 32  # A ragged last tile takes as long as a whole one.
 MOST_ROWS, MOST_GRADIENT_ROWS = 128, 64  # In a block. With more, a task's sheets would leave the second-level cache.
 
 
@@ -117,7 +118,7 @@ def _has_schedule(op: Attention, operands: tuple[Value, ...], target: Target, pr
 
 def _forward(op: Attention, operands: tuple[Value, ...], target: Target) -> Value:
     q, k, v, offset, key, *masks = operands
-    span = panel_width(target, q.shape[2] * q.shape[3])
+    span = tile_span(target, q)
     position = first_position(offset, q, k) if op.causal else literal(0, DataType.INT32)
     return AttendInTiles(op, len(masks), _block(q, span, MOST_ROWS))(
         *map(_where_it_lies, (q, as_stored(k), as_stored(v))),
@@ -130,9 +131,14 @@ def _backward(forward: Value, dy: Value, target: Target) -> Value:
     op, q, (y, softmax) = forward.op, forward.operands[0], parts(forward)
     assert isinstance(op, AttendInTiles)
     rows = dims.bound(q.shape[2] * q.shape[3])
-    block = _block(q, panel_width(target, rows), MOST_GRADIENT_ROWS)
+    block = _block(q, tile_span(target, q), MOST_GRADIENT_ROWS)
     gradients = TileGradients(op.attention, op.masks, block, min(_tasks_in_group(q), math.ceil(rows / block)))
     return gradients(*forward.operands, _by_head(y), _where_it_lies(dy), softmax)
+
+
+def tile_span(target: Target, q: Value) -> int:
+    """The rows of a register tile."""
+    return min(panel_width(target, q.shape[2] * q.shape[3]), WIDEST_TILE)
 
 
 def _tasks_in_group(q: Value) -> int:
