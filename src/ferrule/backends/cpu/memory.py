@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.core.dtypes import DataType, HostArray
 
 CACHE_LINE = 64
-_DATA_FIELDS = memoryview((c_size_t * 2**56).from_address(object.__basicsize__)).cast("B").cast("N")
+_DATA_FIELDS = memoryview((c_size_t * 2**56).from_address(object.__basicsize__)).cast("B").cast("P")
 """All of memory, as the first field of the object that would lie at each multiple of 8."""
 
 

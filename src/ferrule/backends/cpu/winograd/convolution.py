@@ -65,6 +65,7 @@ class Plan:
     def cost(self) -> float:
         (blocks, shares), filters = map(dims.bound, self.grid), self.all_panels * self.width
         patches, weights = blocks * self.patches.block, self.channels * filters
+        weight: float
         if self.ahead == IMAGE:
             image, weight = self.runs * (self.run * LAUNCH_COST + VISIT_COST), blocks * WEIGHT_COST
         else:

@@ -106,13 +106,13 @@ class Patches:
                 frame.operand(operand, (sample, row, column, first + at), (*inside, column, width - 1 - column))
                 for column in (left + j for j in range(size))
             ]
-            for j, x in enumerate(_to_points(matrix, line)):
-                indexer.store(half, (i * reach + j) * count + at, x)
+            for n, x in enumerate(_to_points(matrix, line)):
+                indexer.store(half, (i * reach + n) * count + at, x)
         with indexer.loop(reach) as j, indexer.loop(count // lanes) as vector:
             at = vector * lanes + indexer.lane.dim
             line = [indexer.load(half, (i * reach + j) * count + at) for i in range(size)]
-            for i, x in enumerate(_to_points(matrix, line)):
-                indexer.store(pointer, (i * reach + j) * apart + at, x)
+            for n, x in enumerate(_to_points(matrix, line)):
+                indexer.store(pointer, (n * reach + j) * apart + at, x)
 
     def _values(self, terms: int) -> np.ndarray:
         """The matrix from the coefficients of a polynomial of so many `terms` to its points."""
