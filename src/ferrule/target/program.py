@@ -101,7 +101,8 @@ class Launch:
 class Track:
     """A buffer for each step: those of `cycle` in turn, `stride` bytes further for each position in the sequence.
 
-    The `first` and `last` steps may have their own. If it `lags`, a step has the position of the one before.
+    The `first` and `last` steps may have their own.
+    If it `lags`, a step has the position of the one before.
     """
 
     cycle: tuple[Buffer, ...]

@@ -6,10 +6,10 @@ from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.codegen.nest import LINE, UNROLLED_COST
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
-from ferrule.ir.elements import Read, Supplied, walk
+from ferrule.ir.elements import Element, Read, Supplied, walk
 from ferrule.ir.groups import Store
 from ferrule.lang.indexing import Guards
-from ferrule.lang.kernel import Pointer
+from ferrule.lang.kernel import Pointer, Value
 
 LEAST_PREFETCHED = 2048  # Fewer elements than this are likely to be in cache.
 
@@ -25,7 +25,7 @@ def finish_row(frame: Frame, outer: Shape, left: Dim, width: Dim, sums: Pointer,
     def finish(run: Sequence[tuple[Dim, Guards]]) -> None:
         spots = []
         for at, guards in run:
-            known = {x: indexer.load(sums, x.section * apart + at) for x in supplied}
+            known: dict[Element, Value] = {x: indexer.load(sums, x.section * apart + at) for x in supplied}
             spots.append(Spot(place_of(group.shape, (*outer, left + at)), guards, known))
         frame.store(group.stores, spots)
 
