@@ -48,7 +48,10 @@ class BackwardSchedule(TiledSchedule[TileGradients]):
             self._begin_block()
             with self.key_blocks() as (start, count):
                 with self.tiles() as top:
-                    self._tile(start, count, top)
+                    seen = self.seen_by_tile(top, start, count)
+                    with indexer.when(seen - 1):
+                        self._tile(start, seen, top)
+                    self._blank(seen, count, top)
                 for number in wanted:
                     self._add_to_shared(number, start, count)
             if QUERIES in self.results:
@@ -87,6 +90,14 @@ class BackwardSchedule(TiledSchedule[TileGradients]):
             self.multiply(
                 self.sums.matrix(top), self.keys.turned(), self.slopes.matrix(top), self.size, count, adds=True
             )
+
+    def _blank(self, seen: Dim, count: Dim, top: Dim) -> None:
+        """The keys that a tile does not see have no weight in it."""
+        zeros = [self.k.constant(0, FLOAT, vector=True) for _ in self.lanes(top)]
+        if seen != count:
+            with self.indexer.loop(count - seen) as key:
+                for sheet in (self.weights, self.slopes):
+                    sheet.store(seen + key, top, zeros)
 
     def _add_to_shared(self, number: int, start: Dim, count: Dim) -> None:
         """Add the block's terms to the gradient of the keys or the values. These sum over rows, so here the lanes

@@ -63,7 +63,7 @@ class TiledSchedule(WrittenSchedule[Op]):
     @contextmanager
     def key_blocks(self) -> Iterator[tuple[Dim, Dim]]:
         """Visit the blocks of keys that the block of rows sees, by their first key and their count, and copy them."""
-        indexer, seen, height = self.indexer, self.seen(self.op.block), self.target.tile_rows
+        indexer, seen, height = self.indexer, self._seen(self.op.block), self.target.tile_rows
         with indexer.loop(dims.ceildiv(seen, self.depth)) as block:
             start = block * self.depth
             count = self._bound(dims.minimum(self.depth, seen - start), self.depth)
@@ -73,7 +73,13 @@ class TiledSchedule(WrittenSchedule[Op]):
                     sheet.store(key, 0, self._features(operand, index))
             yield start, count
 
-    def seen(self, rows: Dim) -> Dim:
+    def seen_by_tile(self, top: Dim, start: Dim, count: Dim) -> Dim:
+        """How many of a block's keys the tile at `top` sees."""
+        if not self.settings.causal:
+            return count
+        return self.indexer.bind_clamped(self.indexer.value(self._seen(top + self.span) - start), count + 1)
+
+    def _seen(self, rows: Dim) -> Dim:
         """How many keys the block's first `rows` see."""
         return keys_seen(self.frame, self._place(rows - 1)[1]) if self.settings.causal else self.length
 

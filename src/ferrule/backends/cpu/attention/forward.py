@@ -38,8 +38,7 @@ class ForwardSchedule(TiledSchedule[AttendInTiles]):
         self.clear(self.totals, 1)
         self.clear(self.peaks, 1, -math.inf)
         with self.key_blocks() as (start, count), self.tiles() as top:
-            if self.settings.causal:
-                count = indexer.bind_clamped(indexer.value(self.seen(top + self.span) - start), count + 1)
+            count = self.seen_by_tile(top, start, count)
             with indexer.when(count - 1):
                 self.multiply(self.scores.matrix(), self.keys.matrix(), self.queries.matrix(top), count, self.size)
                 self._weigh(count, top, self._exponentiate(start, count, top))

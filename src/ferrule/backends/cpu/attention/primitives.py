@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ferrule.backends.cpu.contraction import TASKS, panel_width
 from ferrule.backends.cpu.targets import Target
+from ferrule.backends.cpu.tiles import even_block
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
@@ -27,7 +28,7 @@ from ferrule.ir.views import View, broadcast, reshape, squeeze, transpose
 
 FEW_QUERIES, DECODING_TASKS = 4, 8
 WIDEST_TILE = 32  # A ragged last tile takes as long as a whole one.
-MOST_ROWS, MOST_GRADIENT_ROWS = 128, 64  # In a block. With more, a task's sheets would leave the second-level cache.
+MOST_ROWS = 128  # In a block. With more, a task's sheets would leave the second-level cache.
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def attention(value: Value, target: Target, precision: Precision) -> Value | Non
     if isinstance(op, GradientOf) and isinstance(op.op, Attention) and op.index < 3:
         dy, *operands = value.operands
         if _has_schedule(op.op, tuple(operands), target, precision):
-            gradient = parts(_backward(_forward(op.op, tuple(operands), target), dy, target))[op.index]
+            gradient = parts(_backward(_forward(op.op, tuple(operands), target), dy))[op.index]
             if op.index == 0:
                 return _by_head(gradient)
             return transpose(squeeze(total(gradient, [0], window=True), [0]), (0, 2, 1, 3))
@@ -120,19 +121,18 @@ def _forward(op: Attention, operands: tuple[Value, ...], target: Target) -> Valu
     q, k, v, offset, key, *masks = operands
     span = tile_span(target, q)
     position = first_position(offset, q, k) if op.causal else literal(0, DataType.INT32)
-    return AttendInTiles(op, len(masks), _block(q, span, MOST_ROWS))(
+    return AttendInTiles(op, len(masks), _block(q, span))(
         *map(_where_it_lies, (q, as_stored(k), as_stored(v))),
         Place()(position),
         *(_by_row(x, q, span) for x in (*masks, *op.words(q, k, key))),
     )
 
 
-def _backward(forward: Value, dy: Value, target: Target) -> Value:
+def _backward(forward: Value, dy: Value) -> Value:
     op, q, (y, softmax) = forward.op, forward.operands[0], parts(forward)
     assert isinstance(op, AttendInTiles)
-    rows = dims.bound(q.shape[2] * q.shape[3])
-    block = _block(q, tile_span(target, q), MOST_GRADIENT_ROWS)
-    gradients = TileGradients(op.attention, op.masks, block, min(_tasks_in_group(q), math.ceil(rows / block)))
+    blocks = math.ceil(dims.bound(q.shape[2] * q.shape[3]) / op.block)
+    gradients = TileGradients(op.attention, op.masks, op.block, min(_tasks_in_group(q), blocks))
     return gradients(*forward.operands, _by_head(y), _where_it_lies(dy), softmax)
 
 
@@ -145,10 +145,11 @@ def _tasks_in_group(q: Value) -> int:
     return math.ceil(TASKS / dims.bound(q.shape[0] * q.shape[1]))
 
 
-def _block(q: Value, span: int, most: int) -> int:
+def _block(q: Value, span: int) -> int:
     """The rows of a block: whole tiles of `span`, in blocks of about one size, and few enough for tasks to suffice."""
     tiles = math.ceil(dims.bound(q.shape[2] * q.shape[3]) / span)
-    return span * max(tiles // max(math.ceil(tiles * span / most), _tasks_in_group(q)), 1)
+    enough = (n for n in range(1, MOST_ROWS // span + 1) if math.ceil(tiles / n) >= _tasks_in_group(q))
+    return span * even_block(tiles, max(enough, default=1))
 
 
 def _sources(x: Value) -> list[tuple[Value, Shape]]:
