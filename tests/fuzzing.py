@@ -4,7 +4,6 @@ A reader must return what works or raise a `FerruleError`, within the caps, and 
 """
 
 import json
-import resource
 import signal
 import sys
 import traceback
@@ -31,6 +30,7 @@ SECONDS = 5  # Of the processor, so a busy machine does not count.
 BYTES = 400 * 2**20
 LENGTH = 6  # Of every named axis.
 SMALL = 10**5  # Elements of a graph that is worth running. A sound file may well describe a huge one.
+POINTS = {"x": np.linspace(0, 1, 6)}
 
 
 class Overtime(BaseException):
@@ -136,6 +136,17 @@ def try_run(random, source, path, run):
     use(training, run)
 
 
+def try_fit(random, source, path, run):
+    yield mutated_file(random, source, path, ["fit"])
+    line_fitter().fit(POINTS, epochs=2, batch_size=2, checkpoint=path, progress=False)
+
+
+def line_fitter():
+    graph = fr.Graph(seed=0)
+    loss = ((graph.input("x", ("n",)) * graph.parameter("w", ()) - 1) ** 2).mean()
+    return fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device="cpu")
+
+
 def _keys_of(source):
     with safetensors.safe_open(source, "np") as file:
         return list(json.loads(file.metadata()["ferrule"]))
@@ -174,13 +185,19 @@ def try_gguf(random, source, path, run):
 
 def fuzz(reader, folder, count, runs_every, first=0):
     """Try `count` mutations of the files in `folder`. Every few of them, what loads is also compiled and run."""
+    import resource  # Windows has none.
+
     attempt, sources, outcomes = globals()[f"try_{reader}"], sorted(Path(folder).iterdir()), Counter()
     path = Path(f"{folder}-{first}.mutated")
     warnings.simplefilter("ignore")
     sys.addaudithook(_watch)
     signal.signal(signal.SIGPROF, _overtime)
     resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
-    peak = _peak_bytes()
+
+    def peak_bytes():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    peak = peak_bytes()
     for number in range(first, first + count):
         source = sources[number % len(sources)]
         steps = attempt(Random(number), source, path, number % runs_every == 0)
@@ -196,11 +213,7 @@ def fuzz(reader, folder, count, runs_every, first=0):
             places = [f"{Path(x.filename).stem}:{x.lineno}" for x in traceback.extract_tb(error.__traceback__)[-4:]]
             print(f"{type(error).__name__} at {places}: {str(error)!a:.200} in {trial}", flush=True)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        if _peak_bytes() > peak + BYTES:
-            peak = _peak_bytes()
+        if peak_bytes() > peak + BYTES:
+            peak = peak_bytes()
             print(f"{peak:,} bytes in {trial}", flush=True)
     print(json.dumps(outcomes))
-
-
-def _peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

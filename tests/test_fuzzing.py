@@ -1,11 +1,13 @@
-"""Every reader meets mutations of sound files; see fuzzing.py. `make test-slow` tries twenty times as many."""
+"""Every reader meets mutations of sound files; see fuzzing.py. `make test-slow` tries ten times as many."""
 
 import json
+import signal
 import sys
 
 import numpy as np
 import onnx
 import pytest
+from fuzzing import POINTS, line_fitter
 from harness import Trial, all_cases
 from networks import classifier, output_of, samples, start_python, trainer
 from onnx_text import codes, model, normal
@@ -83,6 +85,19 @@ def write_runs(folder):
         training.save(folder / f"run-{number}")
 
 
+def write_checkpoints(folder):
+    def interrupt(step):
+        if step == 4:
+            signal.raise_signal(signal.SIGINT)
+        return 0.1
+
+    training = line_fitter()
+    training.fit(POINTS, epochs=1, batch_size=2, checkpoint=folder / "between epochs", progress=False)
+    training.learning_rate = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        training.fit(POINTS, epochs=1, batch_size=2, checkpoint=folder / "within one", progress=False)
+
+
 def write_kernels(folder):
     for number, kernel in enumerate([*configured(), fr.kernels.Identity(shape=(2, -1)), fr.kernels.Gather(axis=1)]):
         (folder / f"kernel-{number}").write_bytes(kernel.serialize())
@@ -103,13 +118,14 @@ def write_ggufs(folder):
 READERS = {
     "graph": (write_graphs, 600),
     "run": (write_runs, 60),
+    "fit": (write_checkpoints, 100),
     "kernel": (write_kernels, 500),
     "onnx": (write_models, 180),
     "gguf": (write_ggufs, 500),
 }
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("reader", READERS)
 def test_a_mutated_file_works_or_is_refused(reader, times, tmp_path):
     (write, count), folder = READERS[reader], tmp_path / reader

@@ -310,3 +310,16 @@ def test_a_convolution_in_a_loop_whose_steps_lie_at_odd_addresses(device):
     x, w = normal(4, 1, 1, 5, 5), normal(1, 1, 3, 3)
     expected = np.einsum("...ij,ij", np.lib.stride_tricks.sliding_window_view(x, (3, 3), (3, 4)), w[0, 0])
     np.testing.assert_allclose(run(model(text, w=w), device, x=x)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["json", "txtpb"])
+def test_a_text_format_as_an_editor_saves_it(suffix, tmp_path):
+    path = tmp_path / f"model.{suffix}"
+    onnx.save(model("(float[2] x) => (y) { y = Mul(x, w) }", w=[1.5, 2]), path)
+    text = path.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(text, encoding)
+        assert fr.onnx.load(path).parameters["w"].numpy().tolist() == [1.5, 2]
+    path.write_text(text.replace("\n", "\n?", 1))
+    with pytest.raises(fr.FileFormatError, match=r"format \(.*(line 2|2:1)"):
+        fr.onnx.load(path)

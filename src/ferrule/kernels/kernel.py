@@ -274,7 +274,8 @@ def restore(data: bytes | str, find: Callable[[str], type[Kernel]]) -> Kernel:
     except FileFormatError:
         raise
     except (FerruleError, *SYMPTOMS) as error:
-        raise FileFormatError(f"the data is not a serialized kernel: {error}") from error
+        reason = f"the key or name {error} is missing or unknown." if type(error) is KeyError else error
+        raise FileFormatError(f"the data is not a serialized kernel: {reason}") from error
 
 
 def _defined(name: str) -> type[Kernel]:

@@ -1,5 +1,6 @@
 """A model's file, and the arrays in it or beside it."""
 
+import json
 import math
 import mmap
 import os
@@ -12,7 +13,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper, parse
 from onnx.serialization import registry
 
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import ArgumentError, FileFormatError, MissingFileError
+from ferrule.core.errors import SYMPTOMS, ArgumentError, FileFormatError, MissingFileError
 from ferrule.core.files import accessing
 from ferrule.onnx.element_types import NARROW, data_type
 from ferrule.onnx.faults import validating
@@ -31,13 +32,17 @@ def format_of(path: Path) -> str:
 def read_model(path: object) -> ModelProto:
     with accessing(path) as source, source.open("rb") as file:
         try:
-            if format_of(source) != BINARY or source.stat().st_size < LARGE:
-                return registry.get(format_of(source)).deserialize_proto(file.read(), ModelProto())
+            if format_of(source) != BINARY:
+                text = (whole := file.read()).decode(json.detect_encoding(whole))
+                return registry.get(format_of(source)).deserialize_proto(text, ModelProto())
+            if source.stat().st_size < LARGE:
+                return ModelProto.FromString(file.read())
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return skim(data)
-        except (DecodeError, json_format.Error, text_format.Error, parser.ParseError, UnicodeDecodeError) as error:
+        except (DecodeError, json_format.Error, text_format.Error, parser.ParseError, *SYMPTOMS) as error:
+            where = "" if format_of(source) == BINARY else f" ({error!s:.200})"
             raise FileFormatError(
-                f"the file is cut short or damaged, or is not in ONNX's {format_of(source)} format. "
+                f"the file is cut short or damaged, or is not in ONNX's {format_of(source)} format{where}. "
                 "Unpack a compressed model first, and fetch one that is only a Git LFS pointer."
             ) from error
 
