@@ -19,12 +19,14 @@ import safetensors.numpy
 from mutations import CANARY, mutate_json, mutate_message, mutated_array, mutated_bytes
 
 import ferrule as fr
+from ferrule.graph.files.container import _checksum
 from ferrule.ir.embedding import Embed
 from ferrule.ir.indexing import Gather, Scatter
 from ferrule.ir.interpreter import interpret
 from ferrule.ir.leaves import Input, State
 from ferrule.ir.value import ancestry
 from ferrule.passes.specialize import specialize
+from ferrule.runtime.executable import check_sizes
 
 SECONDS = 5  # Of the processor, so a busy machine does not count.
 BYTES = 400 * 2**20
@@ -71,7 +73,7 @@ def mutated_file(random, source, path, keys):
         part = {key: description.pop(key) for key in keys if key in description}
         done = mutate_json(random, part)
         description |= part
-    description["checksums"] = {name: fr.graph.files._checksum(array) for name, array in arrays.items()}
+    description["checksums"] = {name: _checksum(array) for name, array in arrays.items()}
     text = json.dumps(description)
     path.write_bytes(
         safetensors.numpy.save(arrays, {"ferrule": text, "ferrule_checksum": str(zlib.crc32(text.encode()))})
@@ -85,7 +87,7 @@ def use(runner, run):
     sizes = dict.fromkeys(runner.graph._axes(), LENGTH)
     shapes = executable._shapes_at(sizes)
     sizes = executable._sizes_of(shapes)
-    fr.runtime.executable.check_sizes(executable._requirements, sizes)
+    check_sizes(executable._requirements, sizes)
     function = specialize(executable.function, dict.fromkeys(sizes, (LENGTH, LENGTH)))
     values = ancestry([*function.outputs, *function.updates.values()])
     if any(value.type.nbytes > 4 * SMALL or max(value.shape, default=0) > SMALL for value in values):
@@ -183,6 +185,11 @@ def try_gguf(random, source, path, run):
         assert np.asarray(tensor).shape == tensor.shape if run else tensor.nbytes <= 2 * len(data)
 
 
+def peak_bytes():
+    """Unlike the figure from `getrusage`, this does not start at that of the parent."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 def fuzz(reader, folder, count, runs_every, first=0):
     """Try `count` mutations of the files in `folder`. Every few of them, what loads is also compiled and run."""
     import resource  # Windows has none.
@@ -193,10 +200,6 @@ def fuzz(reader, folder, count, runs_every, first=0):
     sys.addaudithook(_watch)
     signal.signal(signal.SIGPROF, _overtime)
     resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
-
-    def peak_bytes():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
     peak = peak_bytes()
     for number in range(first, first + count):
         source = sources[number % len(sources)]

@@ -135,3 +135,21 @@ def test_a_mutated_file_works_or_is_refused(reader, times, tmp_path):
     *faults, outcomes = output_of(start_python(code, folder), timeout=300 * times).splitlines()
     assert not faults, "\n".join(faults)
     assert min(json.loads(outcomes).get(outcome, 0) for outcome in ("accepted", "refused")) > count * times / 20
+
+
+def test_the_fuzzer_notices_each_kind_of_fault(tmp_path):
+    code = """
+import fuzzing
+FAULTS = iter(["1 / 0", "while True: pass", "b'x' * 2**27", f"{fuzzing.CANARY} = 1"])
+
+def try_faults(*_):
+    yield "nothing"
+    exec(next(FAULTS))
+
+fuzzing.try_faults, fuzzing.SECONDS, fuzzing.BYTES = try_faults, 0.5, 2**26
+fuzzing.fuzz("faults", sys.argv[1], 4, 1)
+"""
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files" / "any").touch()
+    output = output_of(start_python(code, tmp_path / "files"))
+    assert all(fault in output for fault in ("ZeroDivisionError", "Overtime", "bytes in 2 of", "code from a file"))

@@ -147,6 +147,23 @@ def test_a_control_groups_cap_counts_what_the_process_holds(tmp_path, monkeypatc
         trainer("cpu").execute(samples())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_limit_on_the_address_space_counts_too():
+    code = """
+import resource, ferrule as fr
+graph = fr.Graph()
+inference = fr.InferenceGraph(graph, device="cpu", outputs={"y": graph.arange(2**28)})
+with open("/proc/self/statm") as pages:
+    most = int(pages.read().split()[0]) * resource.getpagesize() + 2**30
+resource.setrlimit(resource.RLIMIT_AS, (most, most))
+try:
+    inference.execute()
+except fr.OutOfMemoryError as error:
+    print(error)
+"""
+    assert "2,147,483,648 for results" in output_of(start_python(code))
+
+
 def test_the_store_of_plans_has_a_bound(device, monkeypatch):
     monkeypatch.setattr(executable, "MOST_PLANS", 3)
     graph = fr.Graph()

@@ -166,13 +166,10 @@ print(time.process_time() - start < 0.05, np.array_equal(square(x), expected))
     ids=["affinity", "quota", "no thread can start"],
 )
 def test_workers_keep_to_what_the_process_may_use(limit, workers, tmp_path):
-    code = THREADED_PRODUCT.replace(
-        "host.usable_cores = lambda: 2", f"host.CONTROL_GROUPS = Path(sys.argv[2]); {limit}"
-    )
-    code += (
-        """print(sum(x.name == "ferrule" for x in threading.enumerate()), np.allclose(expected, x @ x, atol=1e-3))"""
-    )
-    assert output_of(start_python(f"from pathlib import Path{code}", "cpu", tmp_path)) == f"{workers} True"
+    setup = f"import pathlib; host.CONTROL_GROUPS = pathlib.Path(sys.argv[2]); {limit}"
+    code = 'print(sum(x.name == "ferrule" for x in threading.enumerate()), np.allclose(expected, x @ x, atol=1e-3))'
+    code = THREADED_PRODUCT.replace("host.usable_cores = lambda: 2", setup) + code
+    assert output_of(start_python(code, "cpu", tmp_path)) == f"{workers} True"
 
 
 @linux_only

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CONTROL_GROUPS = Path("/sys/fs/cgroup")
+STATUS = Path("/proc/self/status")
 
 
 def _text(path: Path) -> str:
@@ -43,13 +44,20 @@ def usable_cores() -> int:
     return min(len(allowed_cores()), core_quota())
 
 
+def _bytes_of(name: str, path: Path) -> int | None:
+    found = re.search(rf"^{name}:\s*(\d+) kB", _text(path), re.MULTILINE)
+    return int(found[1]) * 1024 if found else None
+
+
 def free_bytes() -> int:
     """Memory that can be had without swapping. Where the system does not say, all that it has."""
-    if available := re.search(r"^MemAvailable: *(\d+) kB", _text(Path("/proc/meminfo")), re.MULTILINE):
+    if (available := _bytes_of("MemAvailable", Path("/proc/meminfo"))) is not None:
         caps = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
         # What a group counts as used includes cached files, which give way. This process's own memory does not.
-        own = re.search(r"^RssAnon:\s*(\d+) kB", _text(Path("/proc/self/status")), re.MULTILINE)
-        return min([int(available[1]) * 1024, *(max(cap - int(own[1] if own else 0) * 1024, 0) for (cap,) in caps)])
+        rooms = [available, *(cap - (_bytes_of("RssAnon", STATUS) or 0) for (cap,) in caps)]
+        if space := re.search(r"^Max address space +(\d+)", _text(Path("/proc/self/limits")), re.MULTILINE):
+            rooms.append(int(space[1]) - (_bytes_of("VmSize", STATUS) or 0))
+        return max(min(rooms), 0)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
 
 
