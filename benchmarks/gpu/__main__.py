@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib.metadata import version
 from tempfile import TemporaryDirectory
 
@@ -20,26 +22,51 @@ COLUMNS = (*report.COMPARISON, "Ferrule, MiB", "PyTorch, MiB", "First step, s", 
 LISTED_SHARE = 0.002
 
 
-def measure(benchmark: Benchmark, machine: Machine) -> tuple[list[str], list[tuple[str, int, int, float]]]:
-    arguments = benchmark.contender, benchmark.workload, machine
-    with TemporaryDirectory() as cache, Worker(THEIRS) as peer, Worker(OURS, {"FERRULE_CACHE_DIR": cache}) as own:
-        with Worker(OURS, {"FERRULE_CACHE_DIR": cache}) as compiler:
-            cold = compiler.make(*arguments)
-            weights, starts = cold.call("weights"), [cold.call("first_step")]
-        theirs, ours = peer.make(*arguments, weights), own.make(*arguments)
-        ours.call("weights")  # Drawing them is not part of a step.
-        starts.append(ours.call("first_step"))
-        actual, expected = ours.call("result"), theirs.call("result")
+class Match:
+    """The processes of one benchmark. Ferrule has two, of which the first fills the cache for the second."""
+
+    def __init__(self, benchmark: Benchmark, device: str, options: list[str], stack: ExitStack) -> None:
+        self._tolerance, self._options = benchmark.tolerance, options
+        self._arguments = benchmark.contender, benchmark.workload, Machine(device, 1, benchmark.precision)
+        cache = {"FERRULE_CACHE_DIR": stack.enter_context(TemporaryDirectory())}
+        self._cold, self._warm = (stack.enter_context(Worker(OURS, cache)) for _ in range(2))
+        self._peer = stack.enter_context(Worker(THEIRS))
+
+    def start_cold(self) -> None:
+        ours = self._cold.make(*self._arguments, self._options)
+        self._weights, self._starts = ours.call("weights"), [ours.call("first_step")]
+        self._cold.clear()
+
+    def prepare(self) -> None:
+        """All that is slow and is not timed."""
+        self.ours = self._warm.make(*self._arguments, self._options)
+        self.ours.call("weights")  # Drawing them is no part of a step.
+        self._theirs = self._peer.make(*self._arguments, self._weights)
+
+    def cells(self) -> list[str]:
+        sides, starts = (self.ours, self._theirs), [*self._starts, self.ours.call("first_step")]
+        actual, expected = (side.call("result") for side in sides)
         difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        if not difference < benchmark.tolerance:
+        if not difference < self._tolerance:
             raise DisagreementError(f"Ferrule gives {actual}, but PyTorch {expected}.")
-        cells = [
-            *report.cells(compare(ours, {"compiled": theirs}, PACE)),
-            *(f"{side.call('peak_bytes') / 2**20:.0f}" for side in (ours, theirs)),
+        return [
+            *report.cells(compare(self.ours, {"compiled": self._theirs}, PACE)),
+            *(f"{side.call('peak_bytes') / 2**20:.0f}" for side in sides),
             *(f"{seconds:.1f}" for seconds in starts),
             f"{difference:.1e}",
         ]
-        return cells, ours.call("kernels")
+
+
+def print_tables(matches: dict[str, Match], *, profile: bool) -> None:
+    for match in matches.values():
+        match.start_cold()
+    with ThreadPoolExecutor() as pool:  # torch.compile takes up to a minute for each.
+        list(pool.map(Match.prepare, matches.values()))
+    report.heading("Workload", *COLUMNS)
+    for name, match in matches.items():
+        report.row(f"`{name}`", *match.cells())
+    for name, match in matches.items() if profile else ():
+        print_profile(name, match.ours.call("kernels"))
 
 
 def print_profile(name: str, kernels: list[tuple[str, int, int, float]]) -> None:
@@ -58,6 +85,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--device", default="gpu", help="gpu or gpu:N (default: %(default)s)")
     parser.add_argument("--profile", action="store_true", help="also list the time of each of Ferrule's kernels")
+    parser.add_argument("--deterministic", action="store_true", help="give Ferrule that compilation option")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}. Choose from {', '.join(BENCHMARKS)}")
@@ -67,13 +95,10 @@ def main() -> None:
 
     print(f"{device.name}. Ferrule {fr.__version__}, PyTorch {version('torch')}.")
     print(f"The difference is relative, in the outputs or in the losses of the first {CHECKED_STEPS} steps.")
-    report.heading("Workload", *COLUMNS)
-    profiles = {}
-    for name in options.names or BENCHMARKS:
-        cells, profiles[name] = measure(BENCHMARKS[name], Machine(str(device), 1, BENCHMARKS[name].precision))
-        report.row(f"`{name}`", *cells)
-    for name, kernels in profiles.items() if options.profile else ():
-        print_profile(name, kernels)
+    chosen = ["deterministic"] * options.deterministic
+    with ExitStack() as stack:
+        matches = {name: Match(BENCHMARKS[name], str(device), chosen, stack) for name in options.names or BENCHMARKS}
+        print_tables(matches, profile=options.profile)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -64,8 +64,8 @@ class Measured(Contender):
 
 
 class Training(ferrule_side.Training, Measured):
-    def __init__(self, workload: Workload, machine: Machine) -> None:
-        super().__init__(workload, machine)
+    def __init__(self, workload: Workload, machine: Machine, options: Sequence[str] = ()) -> None:
+        super().__init__(workload, machine, options=options)
         self._runner = self._training
 
     kernels = Measured.kernels
@@ -74,35 +74,35 @@ class Training(ferrule_side.Training, Measured):
         return np.array([self._first, *self.losses(CHECKED_STEPS - 1)])
 
 
-def _seeded(graph: fr.Graph, machine: Machine) -> fr.InferenceGraph:
+def _seeded(graph: fr.Graph, machine: Machine, options: Sequence[str] = ()) -> fr.InferenceGraph:
     """Its matrices are as small as `transformers` draws them."""
     generator = np.random.default_rng(0)
     for parameter in graph.parameters.values():
         if len(parameter.shape) == 2:
             parameter.write(ferrule_networks.small_normal(generator, parameter.shape))
-    return fr.InferenceGraph(graph, device=machine.device)
+    return fr.InferenceGraph(graph, device=machine.device, options=options)
 
 
 class Encoding(Measured):
-    def __init__(self, reading: Reading, machine: Machine) -> None:
+    def __init__(self, reading: Reading, machine: Machine, options: Sequence[str] = ()) -> None:
         graph = fr.Graph(seed=0, dtype=machine.precision)
         features, pooled = bert(reading.config, graph.input("tokens", (1, reading.length), "int64"))
         graph.output("features", features)
         graph.output("pooled", pooled)
-        self._runner = _seeded(graph, machine)
+        self._runner = _seeded(graph, machine, options)
         self._inputs = ferrule_side.on_device({"tokens": reading.tokens()}, machine)
 
 
 class Decoding(Measured):
     """A step reads the last token, with all the others in the cache."""
 
-    def __init__(self, reading: Reading, machine: Machine) -> None:
+    def __init__(self, reading: Reading, machine: Machine, options: Sequence[str] = ()) -> None:
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(reading.config), encoding="utf-8")
             network = llama.Llama(llama.Config(Path(folder)), llama.Cache(CONTEXT, machine.precision))
         graph = fr.Graph(seed=0, dtype=machine.precision)
         graph.output("logits", network(graph.input("tokens", (1, 1), "int64"), graph.input("start", (), "int64")))
-        self._runner = _seeded(graph, machine)
+        self._runner = _seeded(graph, machine, options)
         *self._earlier, last = (
             {"tokens": token.reshape(1, 1), "start": np.array(start)} for start, token in enumerate(reading.tokens()[0])
         )
