@@ -61,7 +61,7 @@ def distances(case, precision, **settings):
 
 @pytest.mark.parametrize("case", LOOPS, ids=str)
 def test_large_loops(case, monkeypatch):
-    monkeypatch.setattr("ferrule.backends.cuda.teams.SMALL", 0)
+    monkeypatch.setattr("ferrule.backends.cuda.blocks.teams.SMALL", 0)
     check(case, "gpu")
 
 

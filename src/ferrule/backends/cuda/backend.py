@@ -7,13 +7,13 @@ from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda.compiler import CudaCompiler
 from ferrule.backends.cuda.context import Context, checked
-from ferrule.backends.cuda.convolution import CudnnConvolution
-from ferrule.backends.cuda.cublas import Cublas
-from ferrule.backends.cuda.cudnn import Cudnn
 from ferrule.backends.cuda.exchange import Exchange
 from ferrule.backends.cuda.launcher import LoadedProgram
+from ferrule.backends.cuda.libraries.attention import CudnnAttention
+from ferrule.backends.cuda.libraries.convolution import CudnnConvolution
+from ferrule.backends.cuda.libraries.cublas import Cublas
+from ferrule.backends.cuda.libraries.cudnn import Cudnn
 from ferrule.backends.cuda.memory import Allocation
-from ferrule.backends.cuda.sdpa import CudnnAttention
 from ferrule.backends.cuda.staging import PinnedStage
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, DeviceArray

@@ -5,16 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import repeat
 
-from ferrule.backends.cuda import calls, nvrtc, transfer
-from ferrule.backends.cuda.blocks import BlockSchedule
-from ferrule.backends.cuda.crossing import join_crossing
+from ferrule.backends.cuda import nvrtc, transfer
+from ferrule.backends.cuda.blocks.crossing import join_crossing
+from ferrule.backends.cuda.blocks.schedule import BlockSchedule
+from ferrule.backends.cuda.blocks.teams import form_teams, suits_teams
 from ferrule.backends.cuda.dots import Dots, trace_dots
 from ferrule.backends.cuda.emitter import EARLY_STARTS, LANES, PRELUDE, emit
-from ferrule.backends.cuda.legalize import legalize
-from ferrule.backends.cuda.library import MEBIBYTE
+from ferrule.backends.cuda.libraries import calls
+from ferrule.backends.cuda.libraries.primitives import MEBIBYTE
 from ferrule.backends.cuda.outers import Outers, trace_outers
 from ferrule.backends.cuda.quantized import PackedDots, PackedDotsSchedule
-from ferrule.backends.cuda.teams import form_teams, suits_teams
+from ferrule.backends.cuda.rules.legalize import legalize
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.schedules import Schedules, trace_group
 from ferrule.core import dims

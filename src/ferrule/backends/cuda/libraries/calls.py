@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ferrule.backends.cuda.library import LibraryCall
+from ferrule.backends.cuda.libraries.primitives import LibraryCall
 from ferrule.core import dims
 from ferrule.ir.groups import Group
 from ferrule.ir.parts import Bundle, Part, parts

@@ -1,8 +1,8 @@
 """Rules for programs in 16 bits, whose own kernels would otherwise be bound by arithmetic or by a second pass."""
 
-from ferrule.backends.cuda.epilogues import with_bias
-from ferrule.backends.cuda.normalization import gated_in_passing, in_one_pass
-from ferrule.backends.cuda.pieces import reassembled
+from ferrule.backends.cuda.rules.epilogues import with_bias
+from ferrule.backends.cuda.rules.normalization import gated_in_passing, in_one_pass
+from ferrule.backends.cuda.rules.pieces import reassembled
 from ferrule.core.dtypes import DataType
 from ferrule.core.precision import Precision
 from ferrule.ir import elementwise as each

@@ -7,11 +7,11 @@ follows from that alone, and there are no atomics.
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 
-from ferrule.backends.cuda import runs
-from ferrule.backends.cuda.crossing import CrossTotal
+from ferrule.backends.cuda.blocks import runs
+from ferrule.backends.cuda.blocks.crossing import CrossTotal
+from ferrule.backends.cuda.blocks.runs import Run
+from ferrule.backends.cuda.blocks.teams import Teams, positions
 from ferrule.backends.cuda.emitter import LANES
-from ferrule.backends.cuda.runs import Run
-from ferrule.backends.cuda.teams import Teams, positions
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Symbol
@@ -174,9 +174,8 @@ class BlockSchedule:
     def _shared(self) -> Pointer:
         totals = (x for x in walk(store.element for store in self.stores) if isinstance(x, Total))
         widest = max(total.dtype.itemsize for total in totals)
-        return self.k.scratch(
-            DataType.UINT8, (self.plan.run if self._columns else self.abreast) * self.k.lanes * widest
-        )
+        parts = self.plan.run if self._columns else self.abreast
+        return self.k.scratch(DataType.UINT8, parts * self.k.lanes * widest)
 
 
 def _only_by(number: Dim, run: Run) -> Run:

@@ -7,7 +7,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda.context import checked
-from ferrule.backends.cuda.cudnn import Argument, Cudnn
+from ferrule.backends.cuda.libraries.cudnn import Argument, Cudnn
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core.dtypes import DataType
 

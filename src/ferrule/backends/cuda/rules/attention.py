@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cuda.epilogues import with_bias
-from ferrule.backends.cuda.library import MEBIBYTE, LibraryCall
-from ferrule.backends.cuda.pieces import position_in_source
+from ferrule.backends.cuda.libraries.primitives import MEBIBYTE, LibraryCall
+from ferrule.backends.cuda.rules.epilogues import with_bias
+from ferrule.backends.cuda.rules.pieces import cover, position_in_source
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
@@ -163,11 +163,8 @@ def _where_it_lies(x: Value) -> tuple[Value, int, int] | None:
 
 
 def _fill_one_tensor(operands: Sequence[Value], starts: Sequence[int], pitches: Sequence[int]) -> bool:
-    ends = {start + x.shape[2] * x.shape[3] for start, x in zip(starts, operands, strict=True)}
-    alike = len({(x.shape[1], pitch) for x, pitch in zip(operands, pitches, strict=True)}) == 1
-    return (
-        alike and len(set(starts)) == len(starts) and {*starts, pitches[0]} == {0, *ends} and len(ends) == len(starts)
-    )
+    spans = [(start, x.shape[2] * x.shape[3]) for start, x in zip(starts, operands, strict=True)]
+    return len(set(pitches)) == len({x.shape[1] for x in operands}) == 1 and cover(spans, pitches[0])
 
 
 def _bounds_of_samples(q: Value, k: Value) -> Sequence[Value]:

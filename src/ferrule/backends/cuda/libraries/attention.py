@@ -1,9 +1,9 @@
-"""Scaled dot-product attention by cuDNN, for the launches of `attention.py`."""
+"""Scaled dot-product attention by cuDNN, for the launches of `FusedAttention` and its gradients."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule.backends.cuda.cudnn import Argument, Cudnn
+from ferrule.backends.cuda.libraries.cudnn import Argument, Cudnn
 
 HALF = 2  # Bytes of an element.
 

@@ -8,7 +8,7 @@ each thread keeps the sums of its own columns in registers.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ferrule.backends.cuda.teams import BLOCK, form_teams, positions, suits_teams
+from ferrule.backends.cuda.blocks.teams import BLOCK, form_teams, positions, suits_teams
 from ferrule.core import dims
 from ferrule.core.dims import Dim
 from ferrule.ir.elements import Apply, Choose, Element, Lookup, Read, Total, walk

@@ -6,7 +6,7 @@ alone, and the epilogues for gradients take longer than a kernel that also sums 
 
 from dataclasses import replace
 
-from ferrule.backends.cuda.library import Gemm
+from ferrule.backends.cuda.libraries.primitives import Gemm
 from ferrule.core.dtypes import DataType
 from ferrule.ir import elementwise as each
 from ferrule.ir.elementwise import Cast, cast

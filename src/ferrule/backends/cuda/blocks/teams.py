@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ferrule.backends.cuda.blocks.runs import WIDEST
 from ferrule.backends.cuda.emitter import LANES
-from ferrule.backends.cuda.runs import WIDEST
 from ferrule.codegen.axes import Axis
 from ferrule.codegen.nest import choose_nest
 from ferrule.core import dims

@@ -1,5 +1,7 @@
 """Seeing that pieces of one tensor are put back together, as are the gradients of queries, keys and values."""
 
+from collections.abc import Sequence
+
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.ir import elementwise as each
@@ -24,29 +26,25 @@ def position_in_source(x: Value, index: Shape) -> Dim:
     return dims.ravel(index, source.shape)
 
 
+def cover(spans: Sequence[tuple[Dim, Dim]], extent: Dim) -> bool:
+    """Whether the `spans`, each a start and a length, lie end to end over all of `extent`."""
+    starts, ends = {start for start, _ in spans}, {start + length for start, length in spans}
+    return {*starts, extent} == {0, *ends} and sum(length for _, length in spans) == extent
+
+
 def reassembled(total: Value) -> Value | None:
     """A view of a library's 16-bit result, if `total` adds up all its pieces, each padded with zeros. This keeps the
     sign of a zero, which the sum would lose."""
-    terms = [total]
-    while len(terms) < MOST_PIECES and (pair := next((x for x in terms if x.op is each.add), None)):
-        terms.remove(pair)
-        terms += pair.operands
-    pieces: list[tuple[Shape, Value]] = []
-    for term in terms:
-        if not isinstance(term.op, Overlay) or set(term.op.steps) != {1} or uniform_number(term.operands[0]) != 0:
-            return None
-        if not widened_from(term.operands[1]):
-            return None
-        pieces.append((term.op.starts, unconverted(term.operands[1])))
-    whole, axes = source_of(pieces[0][1]), {axis for starts, _ in pieces for axis, at in enumerate(starts) if at != 0}
-    if len(axes) != 1 or not isinstance(whole.op, Part) or any(source_of(x) is not whole for _, x in pieces):
+    pieces = _padded_terms(total)
+    axes = {axis for starts, _ in pieces for axis, at in enumerate(starts) if at != 0}
+    if len(axes) != 1:
         return None
-    (axis,), first = axes, pieces[0][1]
-    edges = {starts[axis]: starts[axis] + x.shape[axis] for starts, x in pieces}
-    if not (
-        {*edges, total.shape[axis]} == {0, *edges.values()}
-        and whole.size == total.size == sum(x.size for _, x in pieces)
-    ):
+    (axis,), (_, first) = axes, pieces[0]
+    whole = source_of(first)
+    if not isinstance(whole.op, Part) or any(source_of(x) is not whole for _, x in pieces):
+        return None
+    covered = cover([(starts[axis], x.shape[axis]) for starts, x in pieces], total.shape[axis])
+    if not (covered and whole.size == total.size == sum(x.size for _, x in pieces)):
         return None
 
     # A piece may have length 1 along `axis`, and then does not tell where that axis goes.
@@ -58,6 +56,23 @@ def reassembled(total: Value) -> Value | None:
         if all(_lies_at(x, starts, order, shape) for starts, x in pieces):
             return transpose(reshape(cast(whole, total.dtype), shape), inverse(order))
     return None
+
+
+def _padded_terms(total: Value) -> list[tuple[Shape, Value]]:
+    """Where each term of `total` starts among its zeros, and the term in 16 bits; or nothing, unless all are such."""
+    terms = [total]
+    while len(terms) < MOST_PIECES and (pair := next((x for x in terms if x.op is each.add), None)):
+        terms.remove(pair)
+        terms += pair.operands
+    pieces = [
+        (x.op.starts, unconverted(x.operands[1]))
+        for x in terms
+        if isinstance(x.op, Overlay)
+        and set(x.op.steps) == {1}
+        and uniform_number(x.operands[0]) == 0
+        and widened_from(x.operands[1])
+    ]
+    return pieces if len(pieces) == len(terms) else []
 
 
 def _lies_at(piece: Value, starts: Shape, order: tuple[int, ...], shape: list[Dim]) -> bool:
