@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ferrule as fr
-from benchmarks import calls, feeding, floors, footprint, growth, imported, int4, steps, sweep
+from benchmarks import calls, feeding, floors, footprint, growth, imported, int4, recomputing, steps, sweep
 from benchmarks.models import MODELS, TUNING
 from benchmarks.peers import RUNTIMES, TRAINERS, Peer
 from benchmarks.sides import DisagreementError
@@ -45,6 +45,7 @@ TABLES = {
     "memory": Table(lambda machine, _: footprint.print_memory(WORKLOADS, machine)),
     "compiling": Table(lambda machine, _: footprint.print_compiling(WORKLOADS, machine), usual=False),
     "growth": Table(lambda machine, _: growth.print_table(growth.PAIRS, machine), usual=False),
+    "recompute": Table(lambda *how: recomputing.print_table(recomputing.CHOICES, *how), on_gpu=True, usual=False),
     "minilm-tuning": Table(lambda *how: imported.print_fine_tuning("minilm", TUNING, *how)),
     "minilm-start": Table(lambda machine, _: imported.print_start("minilm", MODELS["minilm"], machine)),
     "ranks": Table(lambda _, pace: import_module("benchmarks.distributed").print_table(pace), usual=False),

@@ -53,8 +53,15 @@ class Training(Contender):
     def losses(self, steps: int) -> list[float]:
         return [float(self.step()) for _ in range(steps)]
 
+    def device_memory_size(self) -> int:
+        return self._training.device_memory_size
+
     def kernels(self, seconds: float) -> list[Kernel]:
         return time_kernels(self._training, self._inputs, seconds)
+
+
+def recomputing(workload: Workload, machine: Machine, blocks: str | None) -> Training:
+    return Training(workload, machine, recompute=blocks)
 
 
 def intermediate_bytes(workload: Workload, machine: Machine) -> tuple[int, int]:
@@ -68,12 +75,8 @@ def intermediate_bytes(workload: Workload, machine: Machine) -> tuple[int, int]:
     contender.losses(2)
     arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
     tracemalloc.stop()
-    slots = [
-        x
-        for name, p in training.graph.parameters.items()
-        if p.trainable
-        for x in training.optimizer_data(name).values()
-    ]
+    trained = [name for name, parameter in training.graph.parameters.items() if parameter.trainable]
+    slots = [slot for name in trained for slot in training.optimizer_data(name).values()]
     state = sum(x.nbytes for x in (*contender.weights().values(), *slots))
     return stated, sum(trace.size for trace in arrays.traces) - state
 

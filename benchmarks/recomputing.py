@@ -18,7 +18,7 @@ def print_table(choices: Mapping[str, tuple[Workload, str]], machine: Machine, p
     report.heading("Recomputing", "Without, MiB", "With, MiB", "Without, ms", "With, ms", "Times as long")
     for name, (workload, blocks) in choices.items():
         with Worker(OURS) as worker:
-            plain, lean = (worker.make("Training", workload, machine, chosen) for chosen in (None, blocks))
+            plain, lean = (worker.make("recomputing", workload, machine, chosen) for chosen in (None, blocks))
             check_losses(plain, {"recomputing": lean})
             sizes = (f"{contender.call('device_memory_size') / 2**20:.3g}" for contender in (plain, lean))
             report.row(name, *sizes, *report.cells(compare(plain, {"recomputing": lean}, pace)))

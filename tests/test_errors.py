@@ -5,6 +5,7 @@ import pytest
 from networks import bits_of, classifier, function_of, losses, samples, trainer
 
 import ferrule as fr
+from ferrule.graph.files import checkpoints
 from ferrule.layers import Activation, Convolution, Dropout, FullyConnected, Loss, Pooling, Sequential, Softmax
 from ferrule.optimizers import SGD, Adam, ByNorm, ByValue
 
@@ -34,7 +35,7 @@ BAD_CALLS = {
 
 def everything(training):
     """The weights, statistics, slots and counters."""
-    private = fr.graph.checkpoints._private_storages(training)
+    private = checkpoints._private_storages(training)
     return bits_of(training.graph.state_dict() | {name: storage.read() for name, storage in private.items()})
 
 

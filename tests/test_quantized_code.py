@@ -45,4 +45,4 @@ def test_cuda_kernels_compile():
 
     graphs = [linear(kind.draw(75, 203)[0], 3) for kind in KINDS[2:7:2] + KINDS[3:4]]
     for graph in [*graphs, attention_graph(4, 2, 20, 35, 200, "float16", "bool")]:
-        assert [code[:4] for code in compiled(graph, CudaCompiler("sm_90"), length=(3, 4)).code] == [b"\x7fELF"]
+        assert {code[:4] for code in compiled(graph, CudaCompiler("sm_90"), length=(3, 4)).code} == {b"\x7fELF"}

@@ -107,6 +107,28 @@ for _ in range(5):
     assert output_of(start_python(THREADED_PRODUCT + code, "cpu")).split() == ["0"] * 5
 
 
+@linux_only
+def test_compiling_works_across_a_fork_and_at_the_exit():
+    code = """
+import atexit, os, signal, threading, numpy, ferrule
+os.environ["FERRULE_DISABLE"] = "cache"
+
+def total(size):
+    x = ferrule.Graph().input("x", (size, size))
+    return int(float((x @ x @ x).sum().eval({"x": numpy.ones((size, size))}, device="cpu")) / size**4)
+
+total(3)
+threading.Thread(target=lambda: [total(size) for size in range(20, 26)]).start()
+for _ in range(3):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(total(4) != 1)
+    print(os.waitpid(child, 0)[1])
+atexit.register(lambda: print(total(5)))
+"""
+    assert output_of(start_python(code)).split() == ["0", "0", "0", "1"]
+
+
 @pytest.mark.gpu
 def test_a_forked_child_cannot_use_the_gpu():
     code = """

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ferrule.graph.graph import Graph
     from ferrule.graph.layer import Layer
 
-DEEPEST_BLOCK = 100
+DEEPEST_BLOCK = 100  # Of those whose names are reserved. The time for a name grows with the square of its depth.
 
 
 @dataclass(frozen=True, eq=False)

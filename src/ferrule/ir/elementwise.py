@@ -10,6 +10,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial, reduce
@@ -84,6 +85,12 @@ class Elementwise(Inline):
         if len(operands) != self.arity:
             raise ArgumentError(f"{self.name} takes {self.arity} operands, but got {len(operands)}.")
         return super().__call__(*aligned(*self.promoted(*operands)))
+
+    def approximated(self, emit: Callable[..., lang.Value], cost: int) -> Elementwise:
+        """A back end's quicker form. It is not among the `OPERATORS`, so no file or user's kernel can name it."""
+        quick = copy(self)
+        quick.name, quick.emit, quick._cost = f"quick_{self}", emit, cost
+        return quick
 
     @cached_property
     def arity(self) -> int:

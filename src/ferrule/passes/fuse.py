@@ -202,7 +202,7 @@ def fuse(
         # as a loop's body has, by saving a launch.
         domain = long_axes(domain_of(value))
         kin: list[Value | Shape] = [] if definition.transient else [*definition.sources[:1]]
-        is_first = all(isinstance(source.op, Input) for source in definition.sources)
+        is_first = not definition.transient and all(isinstance(source.op, Input) for source in definition.sources)
         kin += [domain] if is_first or dims.bound(dims.product(domain)) <= SMALL else []
         producers = sorted((homes[x] for x in definition.sources if x in homes), key=lambda c: -c.position)
         candidates = dict.fromkeys([*producers, *(last_reader[key] for key in kin if key in last_reader)])

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -95,35 +95,29 @@ class _Job:
             module = _parse(text, self._context)
             self._module = module._ptr
             module.detach()  # The context frees it.
-        self._buffer: Any = None
-        self.future: Future[None] | None = None
+        self._claim = threading.Lock()
+        self.buffer: Any = None
 
-    @property
-    def is_done(self) -> bool:
-        return self.future.done() if self.future else bool(self._buffer)
-
-    def generate(self) -> None:
+    def generate(self, *, wait: bool = False) -> None:
+        """Generate the code, unless that is done. If another thread is at it, return at once or `wait`."""
         emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn  # Without llvmlite's lock.
-        with _in_generator(), ffi.OutputString() as error:
-            self._buffer = emit(self._machine, self._module, 1, error)
-            if not self._buffer:
-                raise CompilerError(f"LLVM could not generate code: {error}")
-
-    def take_over(self) -> None:
-        """Generate the code on this thread, unless a helper has begun to."""
-        if self.future.cancel() if self.future else not self._buffer:
-            self.future = None
-            self.generate()
+        if not self._claim.acquire(wait):
+            return
+        try:
+            with _in_generator(), ffi.OutputString() as error:
+                self.buffer = self.buffer or emit(self._machine, self._module, 1, error)
+                if not self.buffer:
+                    raise CompilerError(f"LLVM could not generate code: {error}")
+        finally:
+            self._claim.release()
 
     def code(self) -> bytes:
-        self.take_over()
-        if self.future:
-            self.future.result()
+        self.generate(wait=True)
         with _lock:
             code = ctypes.string_at(
-                ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
+                ffi.lib.LLVMPY_GetBufferStart(self.buffer), ffi.lib.LLVMPY_GetBufferSize(self.buffer)
             )
-            ffi.lib.LLVMPY_DisposeMemoryBuffer(self._buffer)
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(self.buffer)
             self._context.close()
             self._machine.close()
         return code
@@ -137,13 +131,13 @@ def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
             jobs.append(job := _Job(text, target))
             if helpers:
                 with suppress(RuntimeError):  # No thread starts once the interpreter has begun to end.
-                    job.future = pool.submit(job.generate)
-            while jobs and jobs[0].is_done:
+                    pool.submit(job.generate)
+            while jobs and jobs[0].buffer:
                 objects.append(jobs.popleft().code())
-            if sum(not job.is_done for job in jobs) > 4 * helpers:
-                job.take_over()
+            if sum(not job.buffer for job in jobs) > 4 * helpers:
+                job.generate()
         for job in reversed(jobs):
-            job.take_over()
+            job.generate()
         return objects + [job.code() for job in jobs]
 
 

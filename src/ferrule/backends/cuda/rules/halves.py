@@ -26,10 +26,7 @@ def _quick_sigmoid(x: lang.Value) -> lang.Value:
     return x.kernel.apply("quick_divide", 1.0, 1.0 + _quick_exp(-x))
 
 
-QUICK = {
-    exact: Elementwise(f"quick_{exact}", exact.numpy, emit, domain=exact.domain, cost=cost)
-    for exact, emit, cost in ((each.exp, _quick_exp, 4), (each.sigmoid, _quick_sigmoid, 8))
-}
+QUICK = {each.exp: each.exp.approximated(_quick_exp, 4), each.sigmoid: each.sigmoid.approximated(_quick_sigmoid, 8)}
 """By the GPU's own approximations, whose relative error is about 1e-7 times (2 + |x|)."""
 
 
