@@ -139,6 +139,7 @@ def denominators():
         graph, loss = perceptron(seed, ignore_index=0, class_weights=[1, 2, 5])
         logits, y, n = graph.outputs["logits"], graph.inputs["y"], graph.inputs["y"].shape[0]
         mask, weight = (y == 1).astype("float32"), graph.parameters["last.weight"]
+        chosen = y[:, None] == graph.arange(3)
         terms = {
             "sum": 0.01 * (logits**2).sum(),
             "masked": (logits[:, 0] * mask).sum() / fr.maximum(mask.sum(), 1),
@@ -148,14 +149,20 @@ def denominators():
             "mean of means": logits.mean(0).mean(),
             "product": (logits.T @ logits / n).sum(),
             "dot": logits[:, 0] @ logits[:, 1] / n,
+            "undivided dot": logits[:, 0] @ logits[:, 2],
+            "stacked": fr.stack([logits.sum(), logits.mean(), weight.sum()]).mean(),
+            "dice": (((logits**2 * chosen).sum(0) + 1) / ((logits**2).sum(0) + chosen.sum(0) + 1)).mean(),
+            "balance": (chosen.mean(0) * logits.mean(0) * graph.parameters["last.bias"]).sum(),
+            "covariance": ((logits.T @ logits / n - np.eye(3, dtype=np.float32)) ** 2).max(),
         }
-        return graph, loss + 0.1 * sum(terms.values()), terms | {"hits": (logits.argmax(axis=1) == y).sum()}
+        return graph, loss + 0.03 * sum(terms.values()), terms | {"hits": (logits.argmax(axis=1) == y).sum()}
 
     (graph, loss, terms), (twin, its_loss, its_terms) = network(world.rank), network(0)
     ours = fr.TrainingGraph(graph, loss, SGD(0.1), device=device, outputs=terms, communicator=world)
     single = fr.TrainingGraph(twin, its_loss, SGD(0.1), device=device, outputs=its_terms)
     all_ignored_on_rank_0 = samples(11) | {"y": np.array([0, 0, 0, 1, 2, 2, 1, 0, 1, 1, 2])}
     step_both(ours, single, [*batches(2), all_ignored_on_rank_0])
+    step_both(ours, single, batches(1), first=0)
 
 
 @scenario
@@ -170,6 +177,41 @@ def fixed_shapes_and_convolutions():
     batch = {"x": np.random.default_rng(0).standard_normal((7, 2, 6, 6), np.float32)}
     ours = joint(lambda seed: network(seed, len(mine(batch)["x"])))
     step_both(ours, fr.TrainingGraph(*network(0, 7), SGD(0.3, momentum=0.9), device=device), [batch] * 2)
+
+
+@scenario
+def sums_along_an_axis_without_a_name():
+    def network(count):
+        graph = fr.Graph(seed=0)
+        x, y = graph.input("x", (count, 4)), graph.input("y", (count,), "int64")
+        return graph, layers.FullyConnected(12)(x), y
+
+    def means(count, **settings):
+        graph, logits, y = network(count)
+        mask = (y > 0).astype("float32")
+        terms = {
+            "by the samples": (logits**2).sum() / count,
+            "by the elements": (logits**2).sum() / logits.size,
+            "by a count": (logits[:, 0] * mask).sum() / fr.maximum(mask.sum(), 1),
+            "of sums": logits.sum(1).mean() + logits.mean(0).sum(),
+            "penalty": sum((weight**2).sum() for weight in graph.parameters.values()),
+        }
+        outputs = terms | {"hits": (y > 0).sum()}
+        return fr.TrainingGraph(graph, sum(terms.values()), SGD(0.01), device=device, outputs=outputs, **settings)
+
+    batch = samples(5)
+    step_both(means(len(mine(batch, 1)["x"]), communicator=world), means(5), [batch] * 2, first=1)
+    for count in (1, 3):
+        graph, logits, y = network(count)
+        for loss in (
+            layers.Loss("softmax_cross_entropy", reduction="sum")(logits, y),
+            logits.mean(1).sum(),
+            fr.sqrt((logits**2).sum() * (1 / count)),
+            logits.T.sum(1).mean(),
+            logits[:, 0] @ logits[:, 1],
+        ):
+            with pytest.raises(fr.ShapeError, match=r"result 'loss' has a sum over the samples .* as 'batch'"):
+                fr.TrainingGraph(graph, loss, SGD(0.1), device=device, communicator=world)
 
 
 @scenario

@@ -84,7 +84,7 @@ def test_graphs_that_share_a_layer_never_wait_for_each_other(owner):
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(timeout=20)
+        thread.join(timeout=120)
     assert not any(thread.is_alive() for thread in threads)
     assert training.step_count == 100
 

@@ -34,6 +34,13 @@ def accessing(path: object) -> Iterator[Path]:
             raise kind(f"{error.strerror or error}.") from error
 
 
+def real_path(path: Path) -> Path:
+    """Where `path` leads through any links, whether or not a file is there yet."""
+    with suppress(FileNotFoundError):
+        path.stat()  # Of a loop of links, `resolve` makes a RuntimeError or nothing, by the version of Python.
+    return path.resolve()
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
     """Yield a temporary path to fill, then rename it to `path`. If `durable`, it is on the disk when the block ends.
@@ -60,7 +67,7 @@ def check_writable(path: object) -> None:
     """Fail now, if a file that is to be written after long work has no folder that takes it."""
     with accessing(path) as target:
         _check_replaceable(target)
-        TemporaryDirectory(SUFFIX, PREFIX, target.resolve().parent).cleanup()
+        TemporaryDirectory(SUFFIX, PREFIX, real_path(target).parent).cleanup()
 
 
 def _check_replaceable(path: Path) -> None:

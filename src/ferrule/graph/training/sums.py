@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from ferrule.core import dims
-from ferrule.core.dims import Symbol
 from ferrule.core.dtypes import DataType, working_type
-from ferrule.graph.fitting.batches import SampleAxis
+from ferrule.core.errors import ShapeError
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Draft
+from ferrule.graph.training.samples import Samples
 from ferrule.graph.training.whole_batch import Scalars
 from ferrule.ir import elementwise as each
 from ferrule.ir.checks import CheckRange
@@ -30,23 +29,25 @@ BUCKET_BYTES = 25 * 2**20  # Enough to make a sum's latency small beside its tra
 WIDE = DataType.FLOAT64
 
 
-def of_forward(draft: Draft, counts: Value) -> None:
+def of_forward(draft: Draft, counts: Value, ranks: int) -> None:
     """Make the scalar results, the running statistics and the verdict of the checks those of the whole batch, with one
     sum. The rank's samples are left out unless it `counts`."""
     lowering = draft.lowering
     lowering.find_axes()
-    axis, length = _samples(lowering)
+    own = Samples(lowering)
     moved = {state: new for state, new in lowering.updates.items() if draft.changing and state in lowering.weights}
     statistics = {state: new for state, new in moved.items() if lowering.weights[state].statistic}
     edited = {state: new for state, new in moved.items() if state not in statistics}
     named = {name: x for name, x in draft.outputs.items() if isinstance(name, str) and x.size == 1}
-    scalars = Scalars(named.values(), axis)
+    scalars = Scalars(named.values(), own)
+    if ranks > 1:
+        _refuse_undivided(named, scalars)
     checks = [
         x for x in ancestry([*draft.outputs.values(), *lowering.updates.values()]) if isinstance(x.op, CheckRange)
     ]
 
     with originating(ORIGIN):
-        samples = where(counts, cast(length, WIDE), 0)
+        samples = where(counts, cast(size_of(own.number), WIDE), 0)
         verdicts = (reshape(any_of(offenders(x), range(x.ndim)), ()) for x in checks)
         failed = sum((cast(verdict, WIDE) for verdict in verdicts), literal(0, WIDE))
         kinds = [
@@ -70,13 +71,15 @@ def of_forward(draft: Draft, counts: Value) -> None:
             lowering.updates[state] = where(number > 0, cast(total / number, state.dtype), state)
 
 
-def _samples(lowering: Lowering) -> tuple[Symbol | None, Value]:
-    """The axis of the samples, if it has a name, and their number."""
-    shapes = [x.shape for x in lowering.inputs.values() if x.ndim]
-    axis = SampleAxis(lowering.graph.inputs[name] for name in lowering.inputs).name
-    if axis is None:
-        return None, size_of(shapes[0][0] if shapes else 1)
-    return dims.as_symbol(axis), size_of(axis)
+def _refuse_undivided(results: Mapping[str, Value], scalars: Scalars) -> None:
+    """Along an axis without a name, `(x * 0.125).sum()` is the sum of some terms or the mean of eight."""
+    for name, x in results.items():
+        if x.dtype.is_float and x in scalars.undivided:
+            raise ShapeError(
+                f"result {name!r} has a sum over the samples (from {scalars.undivided[x].origin!r}), but their axis "
+                "has no name, so the ranks cannot tell whether to add it up or to average it. Declare the first axis "
+                "of the inputs as 'batch', or take a mean."
+            )
 
 
 def of_gradients(gradients: Mapping[Weight, Value]) -> dict[Weight, Value]:

@@ -116,8 +116,8 @@ class Team(Alone):
         communicator, gpu = self.communicator, site.backend.gpu
         if gpu is not None and communicator._gpu not in (None, gpu):
             raise ArgumentError(f"a rank trains on one GPU, and this one has gpu:{communicator._gpu} already.")
-        self.agree({"the kind of device": "cpu" if gpu is None else "gpu"})
-        site.backend.join(self._collective)
+        with communicator._exchanging({"the kind of device": "cpu" if gpu is None else "gpu"}):
+            site.backend.join(self._collective)
         communicator._gpu = communicator._gpu if gpu is None else gpu
         site.wrap = partial(joint, self.communicator)
 
@@ -153,7 +153,7 @@ class Team(Alone):
             self._counts.overwrite(np.array(True))
 
     def pool_forward(self, draft: Draft) -> None:
-        sums.of_forward(draft, draft.lowering.state(self._counts))
+        sums.of_forward(draft, draft.lowering.state(self._counts), self.place.size)
 
     def pool_backward(self, draft: Draft, gradients: Gradients, grid: Grid) -> Gradients:
         return sums.of_backward(draft, gradients, grid)

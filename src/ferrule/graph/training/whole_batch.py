@@ -1,8 +1,8 @@
 """From the scalars that a rank computes for its own samples to those that one process would get for all of them.
 
-A loss is a formula of a few scalars: sums over the samples, counts and the like. Ranks combine each of these *terms*,
-and then all compute the formula. So a mean is weighted by its own denominator, whether that counts samples, tokens or
-labels that are not ignored, and a sum stays a sum.
+A loss is a formula of a few small values: sums over the samples, counts and the like. Ranks combine each of these
+*terms*, and then all compute the formula. So a mean is weighted by its own denominator, whether that counts samples,
+tokens or labels that are not ignored, and a sum stays a sum.
 
 How a term combines depends on its *degree*, the power of the number of samples that it grows with: 1 for a sum over
 them, and 0 for what is taken to be a mean.
@@ -10,35 +10,37 @@ them, and 0 for what is taken to be a mean.
 
 from collections.abc import Iterable, Mapping
 
-from ferrule.core import dims
-from ferrule.core.dims import Dim, Symbol
 from ferrule.core.dtypes import DataType
+from ferrule.graph.training.samples import Samples
 from ferrule.ir import elementwise as each
 from ferrule.ir.elementwise import Cast, Elementwise, cast, where
+from ferrule.ir.joining import Concatenate
 from ferrule.ir.leaves import Literal, Size
+from ferrule.ir.matmul import MatMul
 from ferrule.ir.reductions import Reduce, count
 from ferrule.ir.value import Value, ancestry, rebuild
 from ferrule.ir.views import View
 from ferrule.passes.simplify import uniform_number
 
 LINEAR = (each.add, each.subtract, each.negative, each.maximum, each.minimum, each.where)
+MOST_IN_TERM = 2**16  # Elements. A total for each class or feature fits, and a step hardly notices their exchange.
 
 
 class Scalars:
-    """The `terms` behind some scalar `results`, each with its degree. `axis` is that of the samples, if it is named."""
+    """The `terms` behind some scalar `results`, each with its degree."""
 
-    def __init__(self, results: Iterable[Value], axis: Symbol | None) -> None:
-        self._axis = axis
+    def __init__(self, results: Iterable[Value], samples: Samples) -> None:
+        self._samples = samples
         self._degrees: dict[Value, int] = {}
         self._formulas: set[Value] = set()
+        self._totals: set[Value] = set()
+        """The small values that are sums along the named axis of samples, or follow from some."""
+        self.undivided: dict[Value, Value] = {}
+        """For each value that follows from one of `samples.sums` which no count divides: that sum."""
         needed = set(results)
         values = ancestry(needed)
         for value in values:
-            degree = self._degree(value)
-            opaque = self._is_opaque(value, degree)
-            self._degrees[value] = 0 if opaque else degree
-            if not opaque and self._is_formula(value):
-                self._formulas.add(value)
+            self._classify(value)
         for value in reversed(values):
             if value in needed and value in self._formulas:
                 needed.update(value.operands)
@@ -61,25 +63,49 @@ class Scalars:
         }
         return dict(zip(self._values, rebuild(self._values, terms), strict=True))
 
+    def _classify(self, value: Value) -> None:
+        degree, is_sum = self._degree(value), value in self._samples.sums
+        opaque = self._is_opaque(value, degree)
+        self._degrees[value] = 0 if opaque else degree
+        if _is_small(value) and (self._summed(value) or not self._totals.isdisjoint(value.operands)):
+            self._totals.add(value)
+        if not (opaque or is_sum) and self._is_formula(value):
+            self._formulas.add(value)
+        sums = [value] if is_sum else [self.undivided[x] for x in value.operands if x in self.undivided]
+        is_ratio = opaque or (value.op is each.divide and degree == 0)
+        if sums and not is_ratio and value.dtype is not DataType.BOOL:
+            self.undivided[value] = sums[0]
+
     def _is_formula(self, value: Value) -> bool:
-        """Whether `value` is computed from scalars that can be combined: floats, or formulas of those."""
-        return isinstance(value.op, Literal | Elementwise | Cast | View) and all(
-            x.size == value.size == 1 and (x.dtype.is_float or (x.dtype is DataType.BOOL and x in self._formulas))
-            for x in value.operands
+        """Whether `value` is computed from scalars or totals that can be combined: floats, or formulas of those."""
+        return (
+            isinstance(value.op, Literal | Elementwise | Cast | View | Concatenate | Reduce)
+            and (value in self._totals or all(x.size == value.size == 1 for x in value.operands))
+            and all(map(_is_small, value.operands))
+            and all(x.dtype.is_float or (x.dtype is DataType.BOOL and x in self._formulas) for x in value.operands)
         )
+
+    def _summed(self, value: Value) -> int:
+        """The degree of the number of terms that `value` adds up."""
+        match value.op:
+            case Reduce(each.add, axes):
+                return self._samples.power(count(value.operands[0], axes))
+            case MatMul() if not self._samples.power(value.size):
+                return self._samples.power(value.operands[0].shape[-1])
+        return 0
 
     def _degree(self, value: Value) -> int:
         degrees = [self._degrees[operand] for operand in value.operands]
+        if value in self._samples.sums:
+            return 1
         match value.op:
             case Size(dim):
-                return self._power(dim)
-            case Reduce(each.add, axes):
-                return degrees[0] + self._power(count(value.operands[0], axes))
-            case each.multiply:
-                return sum(degrees)
+                return self._samples.power(dim)
+            case Reduce(each.add) | MatMul() | each.multiply:
+                return sum(degrees) + self._summed(value)
             case each.divide:
                 return degrees[0] - degrees[1]
-        if isinstance(value.op, View | Cast) or value.op in LINEAR:
+        if isinstance(value.op, View | Cast | Concatenate) or value.op in LINEAR:
             pairs = zip(value.operands, degrees, strict=True)
             return max(
                 (degree for x, degree in pairs if uniform_number(x) is None and x.dtype is not DataType.BOOL), default=0
@@ -87,16 +113,22 @@ class Scalars:
         return 0
 
     def _is_opaque(self, value: Value, degree: int) -> bool:
-        """Whether `value` is a quotient whose dividend may be a sum over the samples that cannot be seen as one, such
-        as a product of matrices, or a sum along an axis without a name. It is then a mean as it stands."""
-        if value.op not in (each.divide, each.multiply) or self._power(value.size):
+        """Whether `value` is a quotient of which only one side can be seen to grow with the samples. The dividend may
+        come from a loop, say, and along an axis without a name their count is just a number. It is then a mean as it
+        stands."""
+        if value.op not in (each.divide, each.multiply) or self._samples.power(value.size):
             return False
-        unknown = [x for x in value.operands if self._degrees[x] == 0 and uniform_number(x) is None]
-        by_number = value.op is each.divide and uniform_number(value.operands[1]) is not None
-        return bool(unknown) and (degree < 0 or (by_number and self._axis is None))
+        divisor = uniform_number(value.operands[1]) if value.op is each.divide else None
+        if degree == 1 and (total := self.undivided.get(value.operands[0])) is not None:
+            return divisor in self._samples.sums[total]
+        unknown = any(
+            self._degrees[x] == 0 and uniform_number(x) is None and x not in self._totals for x in value.operands
+        )
+        return unknown and (degree < 0 or (divisor is not None and self._samples.axis is None))
 
-    def _power(self, dim: Dim) -> int:
-        return max((sum(self._axis in atom.symbols for atom in atoms) for atoms in dims.terms_of(dim)), default=0)
+
+def _is_small(value: Value) -> bool:
+    return isinstance(value.size, int) and value.size <= MOST_IN_TERM
 
 
 def _scaled(x: Value, factor: Value, power: int) -> Value:
