@@ -48,6 +48,8 @@ CASES = [
     case("learned-bias", [*qkv(37, 170, heads=4), normal(4, 37, 170)]),
     case("causal-with-padding", [*qkv(QUERIES, QUERIES, batch=2), booleans(2, 1, 1, QUERIES)], causal=True),
     case("from-an-offset", [*qkv(70, KEYS), normal(70, KEYS).constant()], causal=True, offset=150),
+    case("a-bias-for-each-query", [*qkv(QUERIES, 5, heads=1, groups=1), normal(QUERIES, 1).constant()]),
+    case("no-samples", qkv(20, 20, batch=Named("batch", 0))),
     case("before-the-first-key", [*qkv(70, 40), booleans(70, 1, chance=0.9)], causal=True, offset=-45),
 ]
 

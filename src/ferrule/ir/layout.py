@@ -19,7 +19,7 @@ class Layout:
     """The axes from slowest to fastest.
 
     With `tile`, the fastest axis is cut into panels of that width, each of which holds all the other axes.
-    The last panel has the full width too; what lies beyond the tensor in it is never read.
+    The last panel has the full width too; what lies beyond the tensor in it may be read, but reaches no result.
     With `strides`, the elements lie that far apart in a caller's array.
     """
 
@@ -34,6 +34,10 @@ class Layout:
     def physical_shape(self, shape: Shape) -> Shape:
         ordered = tuple(shape[axis] for axis in self.order)
         return (dims.ceildiv(ordered[-1], self.tile), *ordered[:-1], self.tile) if self.tile else ordered
+
+    def size(self, shape: Shape) -> Dim:
+        """The elements that a tensor of `shape` takes up, with those that fill its last panel."""
+        return dims.product(self.physical_shape(shape))
 
     def nbytes(self, tensor: TensorType) -> int:
         """The memory that `tensor` needs at its largest."""

@@ -72,7 +72,7 @@ def assign_memory(
                 constants += layout.pack(value.op.array).tobytes().ljust(aligned(nbytes), b"\0")
             elif dims.is_open(value.size):
                 buffers[value] = Buffer(Slot(Space.OPEN, len(open_bytes)), 0, nbytes)
-                open_bytes.append(dims.product(layout.physical_shape(value.shape)) * value.dtype.itemsize)
+                open_bytes.append(layout.size(value.shape) * value.dtype.itemsize)
             elif position < len(prepare) and value in kept:
                 buffers[value] = Buffer(Slot(Space.PREPARED), prepared_bytes, nbytes)
                 prepared_bytes += aligned(nbytes)

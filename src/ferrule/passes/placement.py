@@ -82,7 +82,9 @@ def _request(value: Value, layout: Layout, placement: Placement) -> Value:
         (base,) = base.operands
     index, at = _traced(value, base)
     candidate = placement.layouts.get(base) or _pulled_back(value, base, layout)
-    fits = candidate.nbytes(base.type) == layout.nbytes(value.type)
+    # At every size, not just the largest: an input or an output has no room to fill up a last panel.
+    fits = candidate.size(base.shape) == layout.size(value.shape)
+    fits &= candidate.nbytes(base.type) == layout.nbytes(value.type)
     if isinstance(base.op, Scheduled) and base not in placement.layouts:
         fits &= candidate.order[-1:] == (base.ndim - 1,)  # Fusion decides whether its epilogue transposes.
     if (

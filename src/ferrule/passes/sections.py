@@ -23,7 +23,7 @@ def sections_of(whole: Shape, section: Shape) -> list[Shape]:
     if not (count := count_sections(whole, section)):
         return []
     *outer, last = index_symbols(section)
-    moving = (at for at in outer if at != 0)
+    moving = (at for at, extent in zip(outer, section, strict=False) if extent != 1)
     rows = [0 if extent == 1 else next(moving) for extent in whole[:-1]]
     return [(*rows, number * section[-1] + last) for number in range(count)]
 
