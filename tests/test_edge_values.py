@@ -129,6 +129,13 @@ def test_the_denominator_of_cross_entropy(run):
     assert_is(run(Loss("softmax_cross_entropy", class_weights=[1, 3]), [[0, 0], [2, 0]], labels), 1.7685)
 
 
+def test_cross_entropy_of_masked_classes_and_of_a_sure_one(run):
+    loss = with_gradient(Loss("softmax_cross_entropy", reduction="none", ignore_index=2))
+    losses, gradient = run(loss, [[0, 0, -inf], [-inf, 0, 0], [0, 0, -inf], [30, 0, -inf]], np.array([0, 0, 2, 0]))
+    assert_is(losses, [np.log(2), inf, 0, np.exp(-30)])
+    assert_is(gradient[:3], [[-0.5, 0.5, 0], [-1, 0.5, 0.5], [0, 0, 0]])
+
+
 def test_odd_padding_goes_after(run):
     def same(*weights, stride=1):
         return Convolution(1, len(weights), stride=stride, padding="same", bias=False, init=line(*weights))

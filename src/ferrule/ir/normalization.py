@@ -1,6 +1,6 @@
 """Softmax and the normalizations: composites whose gradients are shorter than their decompositions'."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ferrule.core import dims
 from ferrule.ir import elementwise as each
@@ -13,9 +13,9 @@ from ferrule.ir.views import broadcast, reshape
 SAMPLE_WORTH_A_PASS = 64  # Elements per sample and channel from which moments are taken sample by sample.
 
 
-def _shifted(x: Value, axis: int) -> Value:
-    """`x` less its maximum. Without the shift, float32's `exp` overflows from about 88.7."""
-    return x if x.shape[axis] == 0 else x - reduce(each.maximum, x, [axis])
+def _shifted(y: Value, x: Value, axis: int) -> Value:
+    """`y` less the maximum of `x`. Without the shift, float32's `exp` overflows from about 88.7."""
+    return y if x.shape[axis] == 0 else y - reduce(each.maximum, x, [axis])
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Softmax(Composite):
         return x
 
     def decompose(self, x: Value) -> Value:
-        powers = each.exp(_shifted(x, self.axis))
+        powers = each.exp(_shifted(x, x, self.axis))
         return powers * (1 / total(powers, [self.axis]))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
@@ -45,14 +45,35 @@ class LogSoftmax(Composite):
         return x
 
     def decompose(self, x: Value) -> Value:
-        shifted = _shifted(x, self.axis)
-        # The peak's term of 1 stays out of the sum, where it would drown the terms that give a small loss its digits.
-        peak = each.equal(shifted, 0)
-        others = total(each.where(peak, 0, each.exp(shifted)), [self.axis])
-        return shifted - each.log1p(others + (total(each.cast(peak, x.dtype), [self.axis]) - 1))
+        return _normalized_logarithm(x, x, self.axis)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value | None, ...]:
         return (dy - each.exp(y) * total(dy, [self.axis]),)
+
+
+@dataclass(frozen=True)
+class ChosenLogSoftmax(Composite):
+    """`LogSoftmax` at the one place along `axis` where `chosen` holds. Picking from all would take another pass."""
+
+    axis: int
+
+    def infer(self, x: TensorType, chosen: TensorType) -> TensorType:
+        return replace(x, shape=(*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
+
+    def decompose(self, x: Value, chosen: Value) -> Value:
+        return _normalized_logarithm(total(each.where(chosen, x, 0), [self.axis]), x, self.axis)
+
+    def gradient(self, dy: Value, y: Value, x: Value, chosen: Value) -> tuple[Value | None, ...]:
+        return each.where(chosen, dy, 0) - each.exp(LogSoftmax(self.axis)(x)) * dy, None
+
+
+def _normalized_logarithm(y: Value, x: Value, axis: int) -> Value:
+    """y - ln sum(e^x) along `axis`."""
+    shifted = _shifted(x, x, axis)
+    # The peak's term of 1 stays out of the sum, where it would drown the terms that give a small loss its digits.
+    peak = each.equal(shifted, 0)
+    others = total(each.where(peak, 0, each.exp(shifted)), [axis])
+    return _shifted(y, x, axis) - each.log1p(others + (total(each.cast(peak, x.dtype), [axis]) - 1))
 
 
 def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:

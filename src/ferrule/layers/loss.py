@@ -15,7 +15,7 @@ from ferrule.ir import elementwise as each
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.leaves import Iota, literal
-from ferrule.ir.normalization import LogSoftmax
+from ferrule.ir.normalization import ChosenLogSoftmax, LogSoftmax
 from ferrule.ir.reductions import total
 from ferrule.ir.value import Value
 from ferrule.ir.views import assume_shape, broadcast, reshape, squeeze
@@ -126,6 +126,15 @@ class Settings(NamedTuple):
     delta: float
 
 
+class Targets(NamedTuple):
+    shares: Value
+    """The weighted share of each class, shaped like the prediction."""
+    divisor: Value | None = None
+    """Of the mean, unless that counts the terms."""
+    only: tuple[Value, Value] | None = None
+    """If each term has just one class: where that is, and its share."""
+
+
 def sigmoid_cross_entropy(y: Value, t: Value) -> Value:
     """ln(1 + e^y) - y * t, arranged so that a small loss is not the difference of two large numbers."""
     positive = y > 0
@@ -167,14 +176,8 @@ def _loss(
     divisor: Value | None = None
     if type in CLASS_LOSSES:
         axis = axis_of(axis, y.ndim)
-        targets, divisor = _targets(y, labels, weights, class_weights, axis, ignore_index, settings["label_smoothing"])
-        # A class with no share adds 0, even if its logarithm is infinite.
-        absent = each.equal(targets, 0)
-        if type == LossType.SOFTMAX_CROSS_ENTROPY:
-            logarithms = LogSoftmax(axis)(y)
-        else:
-            logarithms = each.log(where(absent & each.equal(y, 0), 1, y))
-        terms = -squeeze(total(targets * where(absent & (logarithms < -1e38), 0, logarithms), [axis]), [axis])
+        targets = _targets(y, labels, weights, class_weights, axis, ignore_index, settings["label_smoothing"])
+        terms, divisor = -squeeze(_log_likelihood(type, y, targets, axis), [axis]), targets.divisor
     else:
         t = _like(y, labels, "")
         if type == LossType.COSINE_DISTANCE:
@@ -195,6 +198,21 @@ def _loss(
     return cast(where(nothing, math.nan, summed / where(nothing, 1, divisor)), dtype)
 
 
+def _log_likelihood(type: str, y: Value, targets: Targets, axis: int) -> Value:
+    def weighted(shares: Value, logarithms: Value) -> Value:
+        """A class with no share adds 0, even if its logarithm is infinite."""
+        return shares * where(each.equal(shares, 0) & (logarithms < -1e38), 0, logarithms)
+
+    if type == LossType.CATEGORICAL_CROSS_ENTROPY:
+        logarithms = each.log(where(each.equal(targets.shares, 0) & each.equal(y, 0), 1, y))
+    elif targets.only:
+        chosen, share = targets.only
+        return weighted(share, ChosenLogSoftmax(axis)(y, chosen))
+    else:
+        logarithms = LogSoftmax(axis)(y)
+    return total(weighted(targets.shares, logarithms), [axis])
+
+
 def _like(y: Value, labels: Value, alternative: str) -> Value:
     message = f"the labels have shape {labels.shape}, but must have the prediction's shape {y.shape}{alternative}."
     return cast(assume_shape(labels, y.shape, message), y.dtype)
@@ -208,8 +226,7 @@ def _targets(
     axis: int,
     ignored: int | None,
     smoothing: float,
-) -> tuple[Value, Value | None]:
-    """The weighted share of each class, shaped like `y`; and the divisor of the mean, unless it counts the terms."""
+) -> Targets:
     classes = y.shape[axis]
     along = tuple(classes if number == axis else 1 for number in range(y.ndim))
     others = y.shape[:axis] + y.shape[axis + 1 :]
@@ -222,7 +239,7 @@ def _targets(
         if ignored is not None:
             raise ArgumentError("ignore_index needs class indices as labels, not probabilities.")
         shares = _like(y, labels, f", or be class indices of shape {others}")
-        return _smoothed(shares, axis, smoothing) * per_class * broadcast(weights, y.shape), None
+        return Targets(_smoothed(shares, axis, smoothing) * per_class * broadcast(weights, y.shape))
 
     message = f"class indices must have shape {others} for a prediction of shape {y.shape}, but have {labels.shape}."
     labels = assume_shape(labels, others, message)
@@ -233,13 +250,18 @@ def _targets(
     spread = tuple(1 if number == axis else extent for number, extent in enumerate(y.shape))
     labels = cast(reshape(CheckRange("label", 0, classes, ignored)(labels), spread), DataType.INT64)
     # Comparing, rather than indexing, cannot leave memory whatever a label is.
-    chosen = cast(each.equal(cast(labels, DataType.INT32), reshape(Iota(classes, DataType.INT32)(), along)), y.dtype)
+    chosen = each.equal(cast(labels, DataType.INT32), reshape(Iota(classes, DataType.INT32)(), along))
     counted = literal(1, y.dtype) if ignored is None else cast(each.not_equal(labels, ignored), y.dtype)
-    targets = _smoothed(chosen, axis, smoothing) * per_class * counted * reshape(broadcast(weights, others), spread)
-    if not class_weights and ignored is None:
-        return targets, None
-    divisors = chosen * per_class * counted if class_weights else counted
-    return targets, reshape(total(divisors, range(y.ndim)), ())
+    if class_weights:
+        counts = total(where(chosen, per_class, 0), [axis]) * counted
+    else:
+        counts = broadcast(counted, spread)
+    weights = reshape(broadcast(weights, others), spread)
+    return Targets(
+        _smoothed(cast(chosen, y.dtype), axis, smoothing) * per_class * counted * weights,
+        reshape(total(counts, range(y.ndim)), ()) if class_weights or ignored is not None else None,
+        None if smoothing else (chosen, counts * weights),
+    )
 
 
 def _smoothed(shares: Value, axis: int, smoothing: float) -> Value:

@@ -17,7 +17,7 @@ from ferrule.ir.elementwise import Cast, cast
 from ferrule.ir.function import Function
 from ferrule.ir.layout import Keep
 from ferrule.ir.leaves import State
-from ferrule.ir.normalization import LogSoftmax, Softmax
+from ferrule.ir.normalization import ChosenLogSoftmax, LogSoftmax, Softmax
 from ferrule.ir.products import Product, RoundToTf32, converted, source_of, unconverted
 from ferrule.ir.reductions import Reduce
 from ferrule.ir.value import Value, ancestry, originating
@@ -108,7 +108,7 @@ def _computed_from(results: set[Value], function: Function) -> set[Value]:
     found = set(results)
     for value in function.values:
         passes_on = isinstance(value.op, Inline | Composite) and not isinstance(
-            value.op, Product | Reduce | Softmax | LogSoftmax
+            value.op, Product | Reduce | Softmax | LogSoftmax | ChosenLogSoftmax
         )
         if passes_on and value.dtype is WIDE and not found.isdisjoint(value.operands):
             size = min(dims.bound(x.size) for x in value.operands if x in found)
