@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cu
 
 from ferrule.backends.cuda.context import Context, checked
+from ferrule.backends.cuda.fills import replace_memsets
 from ferrule.target.program import Buffer
 
 SEGMENT = 128  # Commands among which dependencies are looked for. Each segment waits for the one before.
@@ -60,6 +61,7 @@ class CapturedGraph:
                 result = cu.cuStreamEndCapture(stream)
         graph = checked(result)
         try:
+            replace_memsets(context, graph)
             self.handle = checked(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 
 from ferrule.backends.cuda import nvrtc, transfer
@@ -29,7 +30,6 @@ from ferrule.ir.value import Value
 from ferrule.target.backend import Grid
 from ferrule.target.program import Buffer, Launch
 
-SCHEDULES: Schedules = {Dots: trace_dots, Outers: trace_outers, PackedDots: PackedDotsSchedule.trace}
 UNIT = 2**16  # Characters that are compiled together. Starting NVRTC takes as long as several small kernels do.
 BRIEF = 2**20  # Elements up to which starting a kernel takes about as long as running it.
 
@@ -71,11 +71,12 @@ class CudaCompiler:
     ) -> tuple[Launch, str | None]:
         if calls.is_call(group) and workspace:
             return calls.launch(group, buffers, workspace), None
-        plan = form_teams(group, self.grid, aligned=Optimization.ALIGN not in disabled) if suits_teams(group) else None
+        aligned = Optimization.ALIGN not in disabled
+        plan = form_teams(group, self.grid, aligned=aligned) if suits_teams(group) else None
         frame = Frame(group, buffers, replace(self.grid, lanes=plan.threads) if plan else self.grid)
         if _starts_early(group):
             frame.kernel.await_sources()
-        tasks, work = BlockSchedule(frame, plan).trace() if plan else trace_group(frame, SCHEDULES)
+        tasks, work = BlockSchedule(frame, plan).trace() if plan else trace_group(frame, _schedules(aligned))
         launch, source = frame.finish(tasks, work, emit)
         return replace(launch, lanes=frame.kernel.lanes), source
 
@@ -94,6 +95,10 @@ class CudaCompiler:
             return list(pool.map(nvrtc.compile_cubin, units, repeat(self.architecture)))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _schedules(aligned: bool) -> Schedules:
+    return {Dots: trace_dots, Outers: partial(trace_outers, aligned=aligned), PackedDots: PackedDotsSchedule.trace}
 
 
 def _starts_early(group: Group) -> bool:

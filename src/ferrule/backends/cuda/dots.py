@@ -18,6 +18,7 @@ from ferrule.lang.indexing import Guards
 from ferrule.lang.math import fma, spread_totals
 
 COLUMNS = 8  # Of a tile. That many floats are the least that memory moves at a time.
+BAND = 2  # The tiles of a block lie this many high, so that its warps share rows of both operands.
 WARPS_WANTED = 1024  # Below this many, tiles are half as high.
 
 
@@ -40,8 +41,10 @@ def trace_dots(frame: Frame) -> tuple[Dim, Dim]:
     assert y is not None
     (rows, columns), depth = y.shape, y.operands[0].shape[1]
     height = 8 if dims.bound(y.size) >= WARPS_WANTED * 8 * COLUMNS else 4
-    grid = dims.ceildiv(rows, height), dims.ceildiv(columns, COLUMNS)
-    top, left = (block * side for block, side in zip(indexer.task(grid), (height, COLUMNS), strict=True))
+    band = BAND if dims.bound(rows) >= BAND * height else 1
+    grid = dims.ceildiv(rows, band * height), dims.ceildiv(columns, COLUMNS), band
+    down, across, within = indexer.task(grid)
+    top, left = (down * band + within) * height, across * COLUMNS
 
     def vectors(operand: int, first: Dim, count: int, at: Dim, guards: Guards) -> list[lang.Value]:
         """Rows beyond the last repeat it. The epilogue leaves them out."""

@@ -46,7 +46,8 @@ OPERATORS = {
     "less_equal": "<=",
 }
 WRAPPING = frozenset({"add", "subtract", "multiply", "left_shift"})  # C leaves their signed overflow undefined.
-FUNCTIONS = {"absolute": "fabs", "remainder": "fmod", "quick_exp": "__exp", "quick_divide": "__fdivide"}
+FUNCTIONS = {"absolute": "fabs", "remainder": "fmod"}
+APPROXIMATIONS = {"quick_exp2": "ex2", "quick_reciprocal": "rcp"}
 HALVES = {DataType.BFLOAT16: "bf16", DataType.FLOAT16: "f16"}
 
 PRELUDE = "".join(
@@ -174,6 +175,9 @@ class _Printer:
             case "widen":
                 name = self.fresh(value)
                 return f'{kind} {name}; asm("cvt.f32.f16 %0, %1;" : "=f"({name}) : "h"({operands[0]}));'
+            case op if op in APPROXIMATIONS:  # Without `ftz`, each takes three more instructions.
+                name, instruction = self.fresh(value), f"{APPROXIMATIONS[op]}.approx.ftz.f32 %0, %1;"
+                return f'{kind} {name}; asm("{instruction}" : "=f"({name}) : "f"({operands[0]}));'
             case "load_words" | "stream_words":
                 (pointer, stride, mask), load = operands, "__ldcs" if value.op == "stream_words" else "*"
                 words = f"{load}((uint4*){pointer} + lane * {stride})"

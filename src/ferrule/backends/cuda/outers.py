@@ -1,12 +1,14 @@
 """Wide and shallow matrix products, such as a weight's gradient from a small batch, as a generated kernel.
 
 These have tiles enough to fill a GPU. So lanes run along the columns, and an update in the epilogue reads and
-writes whole lines of the weight.
+writes whole lines of the weight. The number of loads sets the pace, so a thread's rows and its columns are runs.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
+from ferrule.backends.cuda.blocks import runs
 from ferrule.codegen.frame import Frame, Spot, place_of
 from ferrule.core import dims
 from ferrule.core.dims import Dim
@@ -16,7 +18,7 @@ from ferrule.ir.value import TensorType, Value
 from ferrule.lang import kernel as lang
 from ferrule.lang.math import fma
 
-ROWS, VECTORS = 4, 2  # Of a tile.
+ROWS, COLUMNS = 4, 2  # Of a thread's tile.
 AHEAD = 16  # Terms whose loads are in flight together.
 
 
@@ -33,38 +35,57 @@ class Outers(Scheduled):
         return y.size * y.operands[0].shape[0]
 
 
-def trace_outers(frame: Frame) -> tuple[Dim, Dim]:
-    """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""
+@dataclass(frozen=True)
+class _Stretch:
+    """Adjacent `positions` along an axis, and what guards them. Beyond its end they repeat its last ones."""
+
+    positions: list[Dim]
+    guard: Dim
+
+
+def trace_outers(frame: Frame, *, aligned: bool) -> tuple[Dim, Dim]:
+    """Trace the kernel of the frame's group, whose buffers may be known to be `aligned`. Returns its number of tasks,
+    and its work."""
     k, indexer, group, y = frame.kernel, frame.indexer, frame.group, frame.group.scheduled
     assert y is not None
-    depth, width = y.operands[0].shape[0], VECTORS * k.lanes
-    grid = dims.ceildiv(y.shape[1], width), dims.ceildiv(y.shape[0], ROWS)  # A block's warps share their columns.
-    left, top = (block * side for block, side in zip(indexer.task(grid), (width, ROWS), strict=True))
-    rows = [top + row for row in range(ROWS)]
-    columns = [left + vector * k.lanes + indexer.lane.dim for vector in range(VECTORS)]
+    depth = y.operands[0].shape[0]
+    # A block's warps share their columns.
+    grid = dims.ceildiv(y.shape[1], COLUMNS * k.lanes), dims.ceildiv(y.shape[0], ROWS)
+    across, down = indexer.task(grid)
 
-    def elements(operand: int, term: Dim, positions: Sequence[Dim]) -> list[lang.Value]:
-        """Positions beyond the last repeat it."""
-        last = y.operands[operand].shape[1] - 1
-        return [frame.operand(operand, (term, dims.minimum(at, last))) for at in positions]
+    def stretches(extent: Dim, count: int, block: Dim, threads: int, thread: Dim) -> list[_Stretch]:
+        """The `count` positions of one of the `threads` that share a `block` of an axis."""
+        length = count if aligned and extent % count == 0 else 1
+        numbers = ((block * (count // length) + turn) * threads + thread for turn in range(count // length))
+        last = extent // length - 1
+        inside = ((indexer.bind(indexer.value(dims.minimum(n, last)), last + 1), last - n) for n in numbers)
+        return [_Stretch([n * length + step for step in range(length)], guard) for n, guard in inside]
+
+    rows = stretches(y.shape[0], ROWS, down, 1, 0)
+    columns = stretches(y.shape[1], COLUMNS, across, k.lanes, indexer.lane.dim)
+
+    def elements(operand: int, term: Dim, along: Sequence[_Stretch]) -> list[lang.Value]:
+        read, shape = group.operands[operand], y.operands[operand].shape
+        places = ([Spot(place_of(shape, (term, at))) for at in stretch.positions] for stretch in along)
+        return [frame.evaluate([read], spot)[0] for run in places for spot in runs.fetch(frame, [read], run)]
 
     def multiply(terms: Sequence[Dim]) -> None:
         for of_a, of_b in [(elements(0, term, rows), elements(1, term, columns)) for term in terms]:
-            for total, (a, b) in zip(sums, ((a, b) for a in of_a for b in of_b), strict=True):
+            for total, (a, b) in zip(sums, product(of_a, of_b), strict=True):
                 total.value = fma(a, b, total.value)
 
     with frame.guarded():
-        sums = [lang.Variable(k.constant(0, y.dtype, vector=True)) for _ in range(ROWS * VECTORS)]
+        sums = [lang.Variable(k.constant(0, y.dtype, vector=True)) for _ in range(ROWS * COLUMNS)]
         with indexer.loop(depth // AHEAD) as run:
             multiply([run * AHEAD + step for step in range(AHEAD)])
         with indexer.loop(depth % AHEAD) as step:
             multiply([depth - depth % AHEAD + step])
-        spots = [
-            Spot(place_of(y.shape, (row, column)), (y.shape[0] - 1 - row, y.shape[1] - 1 - column))
-            for row in rows
-            for column in columns
+        totals = ({group.supplied: total.value} for total in sums)
+        results = [
+            [Spot(place_of(y.shape, (row, at)), (tall.guard, wide.guard), next(totals)) for at in wide.positions]
+            for tall in rows
+            for row in tall.positions
+            for wide in columns
         ]
-        frame.store(
-            group.stores, [x.knowing({group.supplied: total.value}) for x, total in zip(spots, sums, strict=True)]
-        )
+        runs.compute(frame, group.stores, [], results)
     return dims.product(grid), Outers().work(y)

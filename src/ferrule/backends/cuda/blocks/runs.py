@@ -17,6 +17,22 @@ WORD, WIDEST = 4, 16  # Bytes that one instruction moves.
 
 Run = Sequence[Spot]
 """Neighbours along one axis. They have the same guards."""
+Row = Mapping[Element, lang.Value]
+
+
+def compute(frame: Frame, stores: Sequence[Store], terms: Sequence[Element], runs: Sequence[Run]) -> list[list[Row]]:
+    """Write `stores`, and return `terms` at each spot. All is read first, as a store may overwrite its source.
+
+    Only the writes are guarded, so every spot must be in range.
+    """
+    elements = [*(store.element for store in stores), *terms]
+    fetched = [fetch(frame, elements, [Spot(spot.place, (), spot.known) for spot in run]) for run in runs]
+    values: list[list[Row]] = [
+        [dict(zip(elements, frame.evaluate(elements, spot), strict=True)) for spot in run] for run in fetched
+    ]
+    for run, rows in zip(runs, values, strict=True):
+        _write(frame, stores, run, rows)
+    return values
 
 
 def fetch(frame: Frame, elements: Sequence[Element], run: Run) -> list[Spot]:
@@ -35,14 +51,9 @@ def fetch(frame: Frame, elements: Sequence[Element], run: Run) -> list[Spot]:
     return [spot.knowing(values) for spot, values in zip(run, known, strict=True)]
 
 
-def write(
-    frame: Frame,
-    stores: Sequence[Store],
-    run: Run,
-    rows: Sequence[Mapping[Element, lang.Value]],
-    mask: lang.Value | None,
-) -> None:
+def _write(frame: Frame, stores: Sequence[Store], run: Run, rows: Sequence[Row]) -> None:
     """Write `stores`, whose elements at each spot of `run` are in `rows`."""
+    mask = frame.indexer.mask(run[0].guards)
     for store in stores:
         pointer, offsets = frame.pointers[store.tensor], [spot.locate(store.offset) for spot in run]
         values = [to_memory(row[store.element], store.tensor.dtype).splat() for row in rows]

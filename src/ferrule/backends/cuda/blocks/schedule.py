@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 
 from ferrule.backends.cuda.blocks import runs
 from ferrule.backends.cuda.blocks.crossing import CrossTotal
-from ferrule.backends.cuda.blocks.runs import Run
+from ferrule.backends.cuda.blocks.runs import Row, Run
 from ferrule.backends.cuda.blocks.teams import Teams, positions
 from ferrule.backends.cuda.emitter import LANES
 from ferrule.codegen.frame import Frame, Spot
@@ -22,8 +22,6 @@ from ferrule.ir.stages import stages
 from ferrule.lang.kernel import Pointer, Value, Variable
 
 RADIX = 4  # Warps whose partial totals meet in one round through shared memory.
-
-Row = Mapping[Element, Value]
 
 
 class BlockSchedule:
@@ -53,7 +51,7 @@ class BlockSchedule:
                 for result in results:
                     self._reduce(result)
             else:
-                self._compute(self.stores, [], [self._run(result, 0, [{}] * plan.run) for result in results])
+                runs.compute(self.frame, self.stores, [], [self._run(result, 0, [{}] * plan.run) for result in results])
         return tasks, dims.product(group.shape) * max(group.cost, 1)
 
     def _run(self, result: Dim, term: Dim, known: Sequence[Row]) -> Run:
@@ -75,17 +73,6 @@ class BlockSchedule:
         first = Spot(place, tuple(guards))
         return [(first.moved(plan.inner, n) if plan.inner else first).knowing(row) for n, row in enumerate(known)]
 
-    def _compute(self, stores: Sequence[Store], terms: Sequence[Element], some: Sequence[Run]) -> list[list[Row]]:
-        """Write `stores`, and return `terms` at each spot. All is read first, as a store may overwrite its source."""
-        frame, elements = self.frame, [*(store.element for store in stores), *terms]
-        fetched = [runs.fetch(frame, elements, [Spot(spot.place, (), spot.known) for spot in run]) for run in some]
-        values: list[list[Row]] = [
-            [dict(zip(elements, frame.evaluate(elements, spot), strict=True)) for spot in run] for run in fetched
-        ]
-        for run, rows in zip(some, values, strict=True):
-            runs.write(frame, stores, run, rows, self.indexer.mask(run[0].guards))
-        return values
-
     def _cross(self, first: Dim, turns: int) -> None:
         """Reduce the block's rows from `first` on, and then write the sums of its columns."""
         plan, stores = self.plan, [store for store in self.stores if isinstance(store.element, CrossTotal)]
@@ -95,7 +82,12 @@ class BlockSchedule:
             self._reduce(first + turn * plan.teams + self.team)
         for step in range(plan.unrolled):
             known = self._joined({x: self._columns[x, step] for x in totals}, plan.members, plan.teams)
-            self._compute(stores, [], [_only_by(self.team, self._run(first, step * plan.members + self.member, known))])
+            runs.compute(
+                self.frame,
+                stores,
+                [],
+                [_only_by(self.team, self._run(first, step * plan.members + self.member, known))],
+            )
 
     def _reduce(self, result: Dim) -> None:
         known: list[Row] = [{}] * self.abreast
@@ -106,7 +98,7 @@ class BlockSchedule:
         stores = [store for store in self.stores if store.per_total and not isinstance(store.element, CrossTotal)]
         if stores and self.plan.members > 1:
             self.k.fence()  # The other members may still be reading a state that is about to change.
-        self._compute(stores, [], [_only_by(self.member, self._run(result, 0, known))])
+        runs.compute(self.frame, stores, [], [_only_by(self.member, self._run(result, 0, known))])
 
     def _one_pass(self, result: Dim, known: Sequence[Row], totals: list[Total], stores: list[Store]) -> list[Row]:
         """Write `stores` and sum up `totals`, which are returned for each result of the team."""
@@ -115,7 +107,7 @@ class BlockSchedule:
 
         def take(steps: Sequence[Dim]) -> None:
             some = [self._run(result, step * plan.members + self.member, known) for step in steps]
-            values = self._compute(stores, [total.term for total in totals], some)
+            values = runs.compute(self.frame, stores, [total.term for total in totals], some)
             for step, (first, *_), rows in zip(steps, some, values, strict=True):
                 for total in totals:
                     variables, terms = sums.get(total) or self._columns[total, step], [row[total.term] for row in rows]

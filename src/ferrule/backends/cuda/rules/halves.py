@@ -1,5 +1,7 @@
 """Rules for programs in 16 bits, whose own kernels would otherwise be bound by arithmetic or by a second pass."""
 
+import math
+
 from ferrule.backends.cuda.rules.epilogues import with_bias
 from ferrule.backends.cuda.rules.normalization import gated_in_passing, in_one_pass
 from ferrule.backends.cuda.rules.pieces import reassembled
@@ -19,15 +21,15 @@ from ferrule.passes.precision import NARROW_TYPES, widened_from
 
 
 def _quick_exp(x: lang.Value) -> lang.Value:
-    return x.kernel.apply("quick_exp", x)
+    return x.kernel.apply("quick_exp2", x * math.log2(math.e))
 
 
 def _quick_sigmoid(x: lang.Value) -> lang.Value:
-    return x.kernel.apply("quick_divide", 1.0, 1.0 + _quick_exp(-x))
+    return x.kernel.apply("quick_reciprocal", 1.0 + _quick_exp(-x))
 
 
 QUICK = {each.exp: each.exp.approximated(_quick_exp, 4), each.sigmoid: each.sigmoid.approximated(_quick_sigmoid, 8)}
-"""By the GPU's own approximations, whose relative error is about 1e-7 times (2 + |x|)."""
+"""By the GPU's own approximations, whose relative error is about 1e-7 times (2 + |x|). They give no subnormal numbers."""
 
 
 def for_halves(value: Value, precision: Precision) -> Value | None:
