@@ -12,7 +12,7 @@ from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir.cached_attention import AttendOneByOne
-from ferrule.lang.indexing import Guards
+from ferrule.lang.indexing import Guards, Indexer
 from ferrule.lang.kernel import Value, Variable
 from ferrule.lang.math import across_lanes, dot, exp, log, maximum, spread_totals
 
@@ -25,6 +25,12 @@ def keys_seen(frame: Frame, query: Dim) -> Dim:
     assert frame.group.scheduled is not None
     indexer, count = frame.indexer, frame.group.scheduled.operands[KEYS].shape[2]
     return indexer.bind_clamped(frame.operand(POSITION, ()) + indexer.value(query + 1, DataType.INT32), count + 1)
+
+
+def feature_vectors(indexer: Indexer, count: Dim) -> list[tuple[Dim, Guards]]:
+    """For each vector that it takes to cover `count` features: which its lanes have, and which of those exist."""
+    lane = indexer.lane.dim
+    return [(at + lane, (count - 1 - at - lane,)) for at in range(0, dims.bound(count), indexer.kernel.lanes)]
 
 
 def masked(frame: Frame, scores: Value, index: Shape) -> Value:
@@ -73,8 +79,7 @@ def trace_one_by_one(frame: Frame) -> tuple[Dim, Dim]:
     *row, part = indexer.task(y.shape[:5])
 
     def features(operand: int) -> list[tuple[Dim, Guards]]:
-        extent = y.operands[operand].shape[3]
-        return [(at + lane, (extent - 1 - at - lane,)) for at in range(0, dims.bound(extent), k.lanes)]
+        return feature_vectors(indexer, y.operands[operand].shape[3])
 
     def vectors(operand: int, key: Dim) -> list[Value]:
         return [frame.operand(operand, (*row[:2], key, at), guards) for at, guards in features(operand)]

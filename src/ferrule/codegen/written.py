@@ -26,6 +26,10 @@ class WrittenSchedule(Generic[Op]):
     def work(self) -> Dim:
         return self.op.work(self.result)
 
+    def named(self, position: Dim, extent: Dim) -> Dim:
+        """`position` as a symbol of its own, which is computed once and is known to lie from 0 up to `extent`."""
+        return position if isinstance(position, int) else self.indexer.bind(self.indexer.value(position), extent)
+
     @classmethod
     def trace(cls, frame: Frame, **settings: Any) -> tuple[Dim, Dim]:
         """Trace the kernel of the frame's group. Returns its number of tasks, and its work."""

@@ -50,6 +50,10 @@ class Function:
     flushes: bool = False
     trained: frozenset[int] = frozenset()
 
+    def is_lasting(self, state: int) -> bool:
+        """Whether the state of that number is likely to be the same in the next run, so that it pays to prepare it."""
+        return state not in self.updates and state not in self.trained
+
     @cached_property
     def values(self) -> list[Value]:
         """Every value that a result needs, each after its operands."""

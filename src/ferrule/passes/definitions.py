@@ -107,7 +107,7 @@ def _unchanging(function: Function, placement: Placement) -> set[Value]:
         elif value.operands:
             settled = fixed.issuperset(value.operands) and value not in placement.homes
         elif isinstance(value.op, State):
-            settled = value.op.index not in function.updates and value.op.index not in function.trained
+            settled = function.is_lasting(value.op.index)
         elif isinstance(value.op, Input):
             settled = value.op.index in function.steady
         else:

@@ -5,18 +5,16 @@ from dataclasses import dataclass
 
 from ferrule.core import dims
 from ferrule.core.dims import Dim
-from ferrule.ir.groups import Group, Store
+from ferrule.ir.groups import Group
 from ferrule.ir.leaves import Constant, Input, State
-from ferrule.ir.stages import stages
 from ferrule.ir.value import Value
 from ferrule.passes.arena import Lifetime, plan_arena
 from ferrule.passes.collectives import seats_of
+from ferrule.passes.overwriting import inherit
 from ferrule.passes.placement import Placement
 from ferrule.target.program import ALIGNMENT, Buffer, Slot, Space, aligned
 
 PAGE = 4096
-
-HUGE = 2**26  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def assign_memory(
                 lifetimes[value] = Lifetime(nbytes, position, position)
 
     reuse = sum(lifetime.nbytes for lifetime in lifetimes.values()) > spare_bytes
-    heirs = _inherit(groups, lifetimes) if reuse else {}
+    heirs = inherit(groups, lifetimes) if reuse else {}
     offsets, arena_bytes = plan_arena(list(map(_skewed, lifetimes.values())), reuse=reuse)
     workspaces: dict[Group, Buffer] = {}
     for (owner, lifetime), offset in zip(lifetimes.items(), offsets, strict=True):
@@ -99,39 +97,3 @@ def _skewed(lifetime: Lifetime) -> Lifetime:
     may walk along more of them than a set has ways."""
     is_pages = lifetime.nbytes > PAGE and lifetime.nbytes % PAGE == 0
     return lifetime._replace(nbytes=lifetime.nbytes + ALIGNMENT * is_pages)
-
-
-def _inherit(groups: Sequence[Group], lifetimes: dict[Value | Group, Lifetime]) -> dict[Value, Value]:
-    """Let results take the memory of sources that they replace element by element, which is in cache already.
-
-    Each such heir leaves `lifetimes`, and is returned with the value whose lifetime now includes its own.
-    """
-    heirs: dict[Value, Value] = {}
-    for position, group in enumerate(groups):
-        dying = [x for x in group.sources if (life := lifetimes.get(heirs.get(x, x))) and life.last == position]
-        for store in _written_last(group):
-            y = store.tensor
-            for x in dying if y in lifetimes else ():
-                owner = heirs.get(x, x)
-                if (x.dtype, lifetimes[owner].nbytes) == (y.dtype, lifetimes[y].nbytes) and _replaces(group, store, x):
-                    lifetimes[owner], heirs[y] = lifetimes[owner]._replace(last=lifetimes.pop(y).last), owner
-                    dying.remove(x)
-                    break
-    return heirs
-
-
-def _written_last(group: Group) -> list[Store]:
-    """The stores after which `group` does not pass over its sources again.
-
-    A kernel with several passes cannot keep at hand what it will overwrite, so there the result has to be huge.
-    """
-    if not group.reduced:
-        return group.stores
-    _, stores = [stage for stage in stages(group.stores) if any(stage)][-1]
-    return [store for store in stores if store.tensor.type.nbytes >= HUGE]
-
-
-def _replaces(group: Group, store: Store, x: Value) -> bool:
-    """Whether `group` reads an element of `x` only in the step that writes `store` at the same place."""
-    offsets = {read.offset for read in group.reads if read.tensor is x}
-    return offsets == {store.offset} and all(read.tensor is not x for read in group.operands)

@@ -60,12 +60,12 @@ def _stored(x: Value, function: Function) -> list[Value]:
     while isinstance(x.op, Reshape | Transpose | Broadcast | Cast):
         (x,) = x.operands
         chain.append(x)
-    stays = isinstance(x.op, Constant | Literal) or (isinstance(x.op, State) and x.op.index not in function.updates)
+    stays = isinstance(x.op, Constant | Literal) or (isinstance(x.op, State) and function.is_lasting(x.op.index))
     return chain if stays and x.dtype.is_float else []
 
 
 def _is_own_weight(w: Value, function: Function, users: Users) -> bool:
-    """A weight that a gradient reads too is being trained, if perhaps by another program."""
+    """If anything else reads a weight too, the joined copy would not take its place."""
     chain = _stored(w, function)
     is_small = isinstance(w.size, int) and 0 < w.size <= LARGEST_WEIGHT
     return bool(chain) and is_small and all(len(users[x]) == 1 for x in chain)

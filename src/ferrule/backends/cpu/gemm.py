@@ -62,10 +62,8 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
             dims.ceildiv(self.columns, self.tiling.panels * self.tiling.columns),
         )
         # A thread starts on neighbouring tasks. Give it the same weights, or the same samples, in every kernel.
-        by_columns = any(store.layout.tile for store in frame.group.stores[:1]) or dims.bound(
-            self.columns
-        ) > dims.bound(self.rows)
-        turn = -1 if by_columns else 1
+        writes_panels = any(store.layout.tile for store in frame.group.stores[:1])
+        turn = -1 if writes_panels or dims.bound(self.columns) > dims.bound(self.rows) else 1
         self.grid = (*outer, *blocks[::turn])
         coordinates = self.indexer.task(self.grid)
         self.part, *self.batch = coordinates[:-2]
@@ -118,7 +116,7 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         )
         with indexer.loop(self.block_rows) as row:
             index = dims.unravel(
-                self._bound(dims.minimum(self.first_row + row, self.rows - 1), self.rows), self.row_shape
+                self.named(dims.minimum(self.first_row + row, self.rows - 1), self.rows), self.row_shape
             )
             indexer.store(self.row_offsets, row, indexer.value(self._a_offset(index, (0,) * len(self.depth))))
 
@@ -131,7 +129,7 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         has_terms = dims.at_most(1, dims.product(self.depth_shape))
         with indexer.loop(count if has_terms else dims.maximum(count, 1), certain=True) as block:
             for axis, position in zip(self.blocks, dims.unravel(block, counts), strict=True):
-                start = start.moved(axis.symbol, self._bound(position, axis.count) * axis.step)
+                start = start.moved(axis.symbol, self.named(position, axis.count) * axis.step)
             whole = dims.minimum(tiling.panels, self.columns // tiling.columns - self.first_panel)
             guards = (block - 1, block + 1 - count, 0 if has_terms else count - 1)
             if not dims.at_most(whole, 0):
@@ -145,10 +143,6 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
                 ):
                     self._panel(start, last - self.first_panel, last, self.columns % tiling.columns, guards)
 
-    def _bound(self, position: Dim, extent: Dim) -> Dim:
-        """`position` as a symbol of its own, which is computed once and has a known range."""
-        return position if isinstance(position, int) else self.indexer.bind(self.indexer.value(position), extent)
-
     def _panel(self, start: Spot, slot: Dim, panel: Dim, width: Dim, guards: tuple[Dim, Dim, Dim]) -> None:
         """Add one block of depth to the sums of one panel; after the last block, run the epilogue on them."""
         continues, is_last, has_terms = guards
@@ -161,7 +155,7 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
         # Tall tiles come first, and then any short ones. They share one copy of the epilogue.
         (tall, talls), (short, shorts) = tiling.cover(self.row_count)
         with indexer.loop(talls + shorts) as tile:
-            first = self._bound(tile * tall - dims.maximum(tile - talls, 0) * (tall - short), self.block_rows)
+            first = self.named(tile * tall - dims.maximum(tile - talls, 0) * (tall - short), self.block_rows)
             height = tall if shorts == 0 else tall - dims.minimum(dims.maximum(tile + 1 - talls, 0), 1) * (tall - short)
             rows, left = dims.minimum(height, self.row_count - first), panel * tiling.columns
             self.prefetch_b(start, panel, first, tall)
@@ -244,4 +238,4 @@ class ContractionSchedule(WrittenSchedule[Contraction]):
 
     def _outer_index(self, row: Dim) -> Shape:
         """The result's index, but for its column, in the task's `row`."""
-        return self.part, *self.batch, *dims.unravel(self._bound(self.first_row + row, self.rows), self.row_shape)
+        return self.part, *self.batch, *dims.unravel(self.named(self.first_row + row, self.rows), self.row_shape)

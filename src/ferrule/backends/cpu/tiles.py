@@ -11,7 +11,7 @@ from ferrule.lang.indexing import Indexer
 from ferrule.lang.kernel import Pointer, Variable
 from ferrule.lang.math import fma
 
-MOST_ROWS = 12
+MOST_ROWS = 12  # Of a register tile, however narrow it is.
 
 
 class Matrix(NamedTuple):

@@ -8,7 +8,7 @@ from ferrule.backends.cpu.attention.primitives import TileGradients
 from ferrule.backends.cpu.sheets import Sheet
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import multiply
-from ferrule.codegen.attention import KEYS, QUERIES, VALUES
+from ferrule.codegen.attention import KEYS, QUERIES, VALUES, feature_vectors
 from ferrule.codegen.frame import Frame
 from ferrule.core import dims
 from ferrule.core.dims import Dim
@@ -121,5 +121,5 @@ class BackwardSchedule(TiledSchedule[TileGradients]):
         shape, (batch, group) = self.results[number].shape, self.group
         return [
             (at, dims.ravel((self.share, batch, key, group, at), shape), guards)
-            for at, guards in self.columns(shape[-1])
+            for at, guards in feature_vectors(self.indexer, shape[-1])
         ]

@@ -14,7 +14,7 @@ from ferrule.backends.cpu.attention.primitives import Tiled, tile_span
 from ferrule.backends.cpu.sheets import Sheet
 from ferrule.backends.cpu.targets import Target
 from ferrule.backends.cpu.tiles import Matrix, even_block, multiply
-from ferrule.codegen.attention import KEYS, MASKS, POSITION, VALUES, keys_seen
+from ferrule.codegen.attention import KEYS, MASKS, POSITION, VALUES, feature_vectors, keys_seen
 from ferrule.codegen.frame import Frame
 from ferrule.codegen.written import WrittenSchedule
 from ferrule.core import dims
@@ -22,7 +22,6 @@ from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir import random
 from ferrule.ir.parts import Part
-from ferrule.lang.indexing import Guards
 from ferrule.lang.kernel import Value
 
 FLOAT, INT = DataType.FLOAT32, DataType.INT32
@@ -57,8 +56,9 @@ class TiledSchedule(WrittenSchedule[Op]):
     @contextmanager
     def tiles(self) -> Iterator[Dim]:
         """Visit the block's tiles, by the first row of each within the block."""
-        with self.indexer.loop(self._bound(dims.ceildiv(self.row_count, self.span), self.op.block), certain=True) as n:
-            yield n * self.span
+        count = self.named(dims.ceildiv(self.row_count, self.span), self.op.block + 1)
+        with self.indexer.loop(count, certain=True) as tile:
+            yield tile * self.span
 
     @contextmanager
     def key_blocks(self) -> Iterator[tuple[Dim, Dim]]:
@@ -66,7 +66,7 @@ class TiledSchedule(WrittenSchedule[Op]):
         indexer, seen, height = self.indexer, self._seen(self.op.block), self.target.tile_rows
         with indexer.loop(dims.ceildiv(seen, self.depth)) as block:
             start = block * self.depth
-            count = self._bound(dims.minimum(self.depth, seen - start), self.depth)
+            count = self.named(dims.minimum(self.depth, seen - start), self.depth + 1)
             with indexer.loop(dims.ceildiv(count, height) * height, certain=True) as key:
                 index = (*self.group, start + dims.minimum(key, count - 1))  # The last key fills the last tile.
                 for operand, sheet in ((KEYS, self.keys), (VALUES, self.values)):
@@ -83,20 +83,13 @@ class TiledSchedule(WrittenSchedule[Op]):
         """How many keys the block's first `rows` see."""
         return keys_seen(self.frame, self._place(rows - 1)[1]) if self.settings.causal else self.length
 
-    def _bound(self, count: Dim, most: int) -> Dim:
-        return count if isinstance(count, int) else self.indexer.bind(self.indexer.value(count), most + 1)
-
     def _place(self, row: Dim) -> tuple[Dim, Dim]:
         """The head and the query of a row of the block. Rows beyond the last repeat it."""
         row = dims.minimum(self.first + row, self.rows - 1)
         return row % self.heads, row // self.heads
 
-    def columns(self, count: Dim) -> list[tuple[Dim, Guards]]:
-        lane = self.indexer.lane.dim
-        return [(at + lane, (count - 1 - at - lane,)) for at in range(0, dims.bound(count), self.k.lanes)]
-
     def _features(self, operand: int, index: Shape) -> list[Value]:
-        columns = self.columns(self.result.operands[operand].shape[-1])
+        columns = feature_vectors(self.indexer, self.result.operands[operand].shape[-1])
         return [self.frame.operand(operand, (*index, at), guards) for at, guards in columns]
 
     def fetch_rows(self, operand: int, plain: Sheet, turned: Sheet, scale: float = 1) -> None:
@@ -113,7 +106,7 @@ class TiledSchedule(WrittenSchedule[Op]):
         turned.turn_into(plain, y.shape[-1], self.row_count)
         with indexer.loop(self.row_count, certain=True) as row:
             (head, query), factor = self._place(row), factors.element(0, row) if factors else self.settings.scale
-            for at, guards in self.columns(y.shape[-1]):
+            for at, guards in feature_vectors(indexer, y.shape[-1]):
                 offset = dims.ravel((self.group[0], query, self.group[1], head, at), y.shape)
                 indexer.store(self.frame.pointers[y], offset, plain.element(row, at) * factor, guards)
 

@@ -26,7 +26,8 @@ from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value, rebuild
 from ferrule.ir.views import View, broadcast, reshape, squeeze, transpose
 
-FEW_QUERIES, DECODING_TASKS = 4, 8
+FEW_QUERIES = 4  # Up to this many go through a cache one by one.
+DECODING_TASKS = 8  # If their heads are fewer, they share out the keys too.
 WIDEST_TILE = 32  # A ragged last tile takes as long as a whole one.
 MOST_ROWS = 128  # In a block. With more, a task's sheets would leave the second-level cache.
 

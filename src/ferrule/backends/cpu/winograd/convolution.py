@@ -181,9 +181,7 @@ class ProductSchedule(WrittenSchedule[PointProducts]):
         splits = frame.splits(min(tiles, math.ceil(TASKS / dims.bound(dims.product(self.plan.grid)))))
         self.grid = (*self.plan.grid, splits)
         self.block, self.share, split = indexer.task(self.grid)
-        start, stop = (n * tiles // splits for n in (split, split + 1))
-        if splits != 1:
-            start, stop = (indexer.bind(indexer.value(tile), tiles + 1) for tile in (start, stop))
+        start, stop = (self.named(n * tiles // splits, tiles + 1) for n in (split, split + 1))
         self.stack = stack._replace(start=start, stop=stop)
         self.first = stack.top(start)
         self.members = dims.minimum(stack.top(stop), self.patches.members(self.block)) - self.first
