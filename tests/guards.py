@@ -100,6 +100,7 @@ def guarded(device):
         patch.setattr(Plan, "attach", attach_and_record)
         patch.setattr(backend, "allocate", guards.on_host if backend.gpu is None else guards.on_gpu)
         patch.setattr(launcher, "allocate", guards.on_host)
+        patch.setattr(launcher, "_shared_scratch", {})
         patch.setattr(launcher.ProgramCall, "_place", place_fenced)
         yield guards
     guards.check()

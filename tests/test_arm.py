@@ -6,8 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_attention_tiles
+import test_sections
 from guards import guarded
-from harness import Trial, all_cases, compare, lowered
+from harness import Case, Named, Trial, all_cases, compare, lowered, normal
+from test_subnormals import SCALE, TINY, scaling
+from torch import nn
 
 from benchmarks import ferrule_side
 from benchmarks.timing import Machine
@@ -15,10 +19,13 @@ from benchmarks.workers import Worker
 from benchmarks.workloads import WORKLOADS
 from ferrule.backends.cpu.backend import CpuCompiler
 from ferrule.core.settings import Settings
+from ferrule.layers import Convolution
 from ferrule.runtime.compiling import compile_function
 
 ROOT = Path(__file__).parent.parent
 ARM = ROOT / ".venv/arm"
+WINOGRAD = Case("winograd", Convolution(64, 3), nn.Conv2d(64, 64, 3), [normal(Named("batch", 7), 64, 18, 17)])
+CASES = [*all_cases(), *test_attention_tiles.CASES, *test_sections.CASES, WINOGRAD]
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (shutil.which("qemu-aarch64") and (ARM / "site").exists()), reason="see `make test-arm`"),
@@ -37,7 +44,7 @@ def arm():
         yield worker
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_values_and_gradients_match_pytorch(case, arm, tmp_path):
     # The emulator finds this program in the cache. It would take ten times as long to compile it.
     target, identity = arm.call("compiler")
@@ -52,6 +59,13 @@ def test_values_and_gradients_match_pytorch(case, arm, tmp_path):
     actual = arm.call("execute_file", tmp_path / "graph", case.training, trial.inputs | trial.cotangents)
     values, weights = trial.expected()
     compare(trial, actual, values | weights)
+
+
+def test_only_training_flushes_subnormals(arm, tmp_path):
+    graph, _, inputs = scaling(4)
+    graph.save(tmp_path / "graph")
+    for training, expected in ((True, 0), (False, TINY * SCALE)):
+        assert (arm.call("execute_file", tmp_path / "graph", training, inputs)["y"] == expected).all()
 
 
 def test_it_compiles_and_trains_on_two_threads():

@@ -10,6 +10,7 @@ import pytest
 from harness import Case, Named, all_cases, lowered, normal
 
 from ferrule.backends.cpu import jit
+from ferrule.backends.cpu.attention.primitives import Tiled
 from ferrule.backends.cpu.backend import CpuCompiler
 from ferrule.backends.cpu.contraction import Contraction
 from ferrule.backends.cpu.pool import driver_source
@@ -18,7 +19,7 @@ from ferrule.backends.cpu.winograd.convolution import PointProducts
 from ferrule.backends.cpu.winograd.gradient import PatchGradient
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Settings
-from ferrule.layers import Convolution, FullyConnected
+from ferrule.layers import Attention, Convolution, FullyConnected
 from ferrule.runtime.compiling import compile_function
 
 LINK_PROBE = "memcpy"
@@ -64,7 +65,7 @@ class Recording(CpuCompiler):
     def generate(self, group, *others):
         launch, source = super().generate(group, *others)
         op = group.scheduled and group.scheduled.op
-        if isinstance(op, Contraction | PointProducts | PatchGradient):
+        if isinstance(op, Contraction | PointProducts | PatchGradient | Tiled):
             self.products.append(source)
         return launch, source
 
@@ -79,6 +80,7 @@ def innermost_loops(assembly):
 PRODUCTS = [
     Case("linear", FullyConnected(512), None, [normal(Named("batch", 128), 784)]),
     Case("convolution", Convolution(64, 3, padding=1), None, [normal(Named("batch", 32), 64, 14, 14)]),
+    Case("attention", Attention(), None, [normal(2, 4, Named("length", 128), 64)] * 3),
 ]
 
 

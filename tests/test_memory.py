@@ -43,6 +43,21 @@ def test_the_size_covers_a_step_in_parts_without_taking_its_memory(device):
     assert training.device_memory_size == size >= training._site.arena.shape[0] >= 64 * 4096 * 4
 
 
+def test_plans_share_the_scratch_of_their_threads(monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 6)
+    graph = fr.Graph()
+    q = graph.input("q", (1, 1, "length", 128))
+    inference = fr.InferenceGraph(graph, device="cpu", threads=6, outputs={"y": fr.layers.Attention()(q, q, q)})
+    inference.execute({"q": np.ones((1, 1, 512, 128))})
+    tracemalloc.start()
+    y = inference.execute({"q": np.ones((1, 1, 200, 128))})["y"]
+    arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    tracemalloc.stop()
+    of_one_thread = inference._main().executable._current.plan.loaded.scratch_stride
+    np.testing.assert_allclose(y, 1, rtol=1e-5)
+    assert sum(trace.size for trace in arrays.traces) < 3 * of_one_thread
+
+
 def test_the_size_is_close_to_what_whole_steps_really_hold():
     """A step in parts must need little more: no prepared copies of weights, and no pieces of an activation's slope."""
     workload = Workload("transformer", {"depth": 2, "heads": 2, "hidden": 512}, 8, (64, 128))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule.backends.cpu.jit import Engine
 from ferrule.backends.cpu.memory import Recycler, address_of, allocate
-from ferrule.backends.cpu.pool import driver, pool_of
+from ferrule.backends.cpu.pool import Pool, driver, pool_of
 from ferrule.backends.cpu.relay import Relay, is_sum
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
@@ -35,6 +35,10 @@ from ferrule.target.program import (
 SHARED_LAUNCH = 150_000  # Work from which a launch gains from workers that are already spinning.
 SHARED_PROGRAM = 3_000_000  # Work from which a program is worth waking them, and releasing the GIL, for.
 RECYCLED_BYTES = 2**16
+SCRATCH = 3  # Where that address is in a %Call record.
+
+_shared_scratch: dict[Pool, HostArray] = {}
+"""The programs that take turns on a pool have one scratch. With many threads, one each would outweigh their arena."""
 
 
 class LoadedProgram:
@@ -50,7 +54,8 @@ class LoadedProgram:
         self.table = np.zeros(len(slots) + 2, np.uint64)
         self.status = np.zeros(STATUS_BYTES // 8, np.int64)
         self.scratch_stride = aligned(max((launch.scratch_bytes for launch in program.launches), default=0))
-        self.scratch = allocate((self.scratch_stride * threads,), DataType.UINT8)
+        self.scratch = allocate((self.scratch_stride,), DataType.UINT8)
+        """For runs on the calling thread alone."""
         self.arguments = allocate(
             (max((len(x.buffers) + len(x.sizes) for x in program.launches), default=0),), DataType.INT64
         )
@@ -101,6 +106,7 @@ class Script:
     ) -> None:
         self._loaded, self._sizes = loaded, sizes
         self._pool = pool_of(loaded.threads) if large and loaded.threads > 1 else None
+        self._scratch_bytes = loaded.scratch_stride * loaded.threads
         self._native = driver().run if large else driver().run_holding_gil
         count, records = 0, []
         for item in work:
@@ -150,6 +156,10 @@ class Script:
         with pool.lock.held:
             if not pool.started:
                 pool.start()
+            scratch = _shared_scratch.get(pool)
+            if scratch is None or len(scratch) < self._scratch_bytes:
+                scratch = _shared_scratch[pool] = allocate((self._scratch_bytes,), DataType.UINT8)
+            self._words[SCRATCH] = address_of(scratch)
             self._native(self._address)
 
 

@@ -51,7 +51,8 @@ class Runner(Deployment):
     def device_memory_size(self) -> int:
         """The bytes for intermediate values: 0 at first, and final for the sizes that `compile` has been given.
 
-        In training that covers a step in parts too, whose memory is taken only when it runs.
+        In training that covers a step in parts too, whose memory is taken only when it runs. It leaves out the scratch
+        of a CPU's threads, usually under 1 MiB each, which the whole process shares.
         """
         with self._locked():
             for sizes in self._compiled_sizes:
