@@ -136,6 +136,15 @@ def test_an_array_reads_like_one_of_numpys(device):
         y[3]
 
 
+def test_an_array_computes_and_compares_as_numpys_do(device):
+    y, total = doubling(device)(GRID), function_of(lambda x: x.sum(), GRID.shape, device)(GRID)
+    assert total == 66 and total != 65 and 65 < total <= 66 and sum([total, total]) / 2 == 66
+    assert np.array_equal(1 - abs(-y) ** 2 / y[0, 1], 1 - 2 * GRID**2)
+    assert np.array_equal(y == 4, GRID == 2) and (y == doubling(device)(GRID)).all() and y in {y}
+    tensor = fr.Graph().input("x", ())
+    assert (total * tensor).eval({"x": 2}, device=device) == 132
+
+
 def test_an_array_of_one_element_is_a_number(device):
     total = function_of(lambda x: x.sum() / 4, GRID.shape, device)(GRID)
     assert (float(total), total.item(), int(total), bool(total), f"{total:.2f}") == (16.5, 16.5, 16, True, "16.50")

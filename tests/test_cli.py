@@ -40,6 +40,7 @@ def originals(tmp_path_factory):
     for name, array in {"a": a, "b": b, "other": a, "x": samples()["x"], "objects": np.array([None])}.items():
         np.save(folder / name, array)
     np.savez_compressed(folder / "both", a=a.astype(">f8"), b=np.asfortranarray(b), labels=np.arange(5))
+    np.savez(folder / "nothing")
     for name in ("run.safetensors", "pair.onnx", "both.npz", "a.npy"):
         (folder / f"cut-{name}").write_bytes((folder / name).read_bytes()[:200])
     return folder
@@ -203,7 +204,7 @@ def test_cache_is_shown_and_cleared(ferrule, empty_cache):
 
 
 MISTAKES = [
-    ("", 2, "required: COMMAND"),
+    ("", 2, "show or clear the cache"),
     ("train", 2, "invalid choice"),
     ("inspect pair.onnx extra", 2, "unrecognized arguments: extra"),
     ("run pair.onnx --fast", 2, "unrecognized arguments: --fast"),
@@ -215,7 +216,7 @@ MISTAKES = [
     ("inspect .", 1, "Is a directory"),
     ("inspect cut-pair.onnx", 1, "cut short"),
     ("inspect cut-run.safetensors", 1, "damaged"),
-    ("inspect both.npz", 1, "but a zip archive"),
+    ("inspect both.npz", 1, "is a zip archive"),
     ("inspect pair.onnx --size batch=2", 1, "named axes are 'n'"),
     ("inspect pair.onnx --dot --size n=2", 1, "takes no --size"),
     ("inspect run.safetensors --shape x=1,4", 1, "is for ONNX files"),
@@ -233,6 +234,10 @@ MISTAKES = [
     ("run pair.onnx both.npz -o out.csv", 1, "must end in .npy or .npz"),
     ("run pair.onnx both.npz -o no/out.npz", 1, "No such file"),
     ("run pair.onnx both.npz --select nothing", 1, "no tensor 'nothing'"),
+    ("run run.safetensors x=./x.npy -o x.npy", 1, "would be lost"),
+    ("run pair.onnx a=", 1, "a=: No such file"),
+    ("run pair.onnx nothing.npz", 1, "holds no array"),
+    ("bench pair.onnx --trace pair.onnx", 1, "would be lost"),
     ("bench pair.onnx --train", 1, "no loss or optimizer"),
     ("bench pair.onnx a.npy --size n=2", 1, "in the inputs it is 5"),
     ("bench pair.onnx --size n=99999999999999999999", 1, "too large"),
@@ -254,6 +259,13 @@ def test_a_mistake_gets_a_message_and_changes_no_file(line, status, message, fer
 
 def test_an_error_is_json_too(ferrule):
     assert ferrule("inspect missing --json", 1)["error"] == "MissingFileError"
+    assert ferrule("bench pair.onnx --top 0 --json", 2)["error"] == "UsageError"
+
+
+@pytest.mark.parametrize("line", ["inspect pipe", "run pair.onnx pipe"])
+def test_a_pipe_is_not_called_damaged(line, ferrule):
+    os.mkfifo("pipe")
+    assert "it is a pipe" in ferrule(line, 1)
 
 
 @pytest.mark.parametrize(("fault", "status", "traced"), [(KeyboardInterrupt, 130, False), (AssertionError, 70, True)])

@@ -108,7 +108,7 @@ BAD_GRAPHS = [
     (on((), lambda x: x.graph.input("x", ())), "input 'x': the graph has an input of that name"),
     (on((), lambda x: x.graph.output("y", 1.0)), "output 'y': expected a tensor"),
     (on((), lambda x: x.graph.input("z", (-1, 3))), "input 'z': a length must be at least 0"),
-    (on((), lambda x: x.graph.input("z", (None, 3))), "input 'z': a length must be an integer"),
+    (on((), lambda x: x.graph.input("z", (None, 3))), "(?s)input 'z': a length must be an integer.*such as 'batch'"),
     (on(("n",), lambda x: x.graph.parameter("w", x.shape)), "w: .*named axis"),
     (on((), lambda x: x.graph.parameter("w", (2,), np.zeros(3))), r"w: expected values of shape \(2,\)"),
     (on((), lambda x: x.graph.parameter("w", (2,), "he")), "w: 'he' is not .*'xavier'"),
@@ -174,3 +174,34 @@ def test_a_layer_that_fails_leaves_the_graph_and_itself_usable():
     assert not graph.parameters
     assert block(image).shape == (2, 2, 1)
     assert {name: x.shape for name, x in graph.parameters.items()} == {"0.weight": (3, 5), "0.bias": (3,)}
+
+
+@pytest.mark.parametrize(
+    ("write", "name", "advice"),
+    [
+        (lambda path: np.savez(path, w=np.ones(2)), "weights.npz", "zip archive.*np.load or torch.load"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "x.safetensors", "git lfs pull"),
+        (lambda path: fr.onnx.save(classifier()[0], path), "model.ONNX", "fr.onnx.load"),
+    ],
+)
+def test_a_file_of_another_kind_is_named_as_that(write, name, advice, tmp_path):
+    write(tmp_path / name)
+    for read in (fr.Graph.load, classifier()[0].load_state_dict):
+        with pytest.raises(fr.FileFormatError, match=advice):
+            read(tmp_path / name)
+
+
+def test_a_name_does_not_make_a_file_onnx(tmp_path, caplog):
+    classifier()[0].save(tmp_path / "model.onnx")
+    assert "fr.onnx.save writes ONNX" in caplog.text
+    assert "logits" in fr.Graph.load(tmp_path / "model.onnx").outputs
+
+
+def test_a_schedule_is_checked_when_it_is_given():
+    with pytest.raises(fr.DataTypeError, match="Adam: a schedule must take one argument"):
+        Adam(lambda: 0.1)
+
+
+def test_layers_show_as_they_are_written():
+    network = Sequential(FullyConnected(2, name="fc"), Activation("relu", 0.1))
+    assert repr(eval(repr(network))) == repr(network) and "type='relu'" in repr(network)

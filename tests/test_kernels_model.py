@@ -186,7 +186,7 @@ def test_damaged_kernels_are_refused():
     for data in (b"", b"\xff", b"[" * 10**5, None):
         with pytest.raises(fr.FileFormatError):
             k.Kernel.deserialize(data)
-    with pytest.raises(fr.FileFormatError, match="not a Identity"):
+    with pytest.raises(fr.FileFormatError, match="not an Identity"):
         k.Identity.deserialize(json.dumps(good))
 
 

@@ -26,4 +26,4 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*__getattr__("__all__"), *globals()})
+        return sorted({*__getattr__("__all__"), *_MODULES, "__version__"})

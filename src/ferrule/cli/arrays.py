@@ -11,7 +11,7 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, blaming, listing
-from ferrule.core.files import accessing, check_writable, replacing
+from ferrule.core.files import accessing, check_no_pipe, replacing
 from ferrule.core.progress import notice
 
 DAMAGE = (ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
@@ -22,9 +22,7 @@ def read_inputs(arguments: Sequence[str], needed: Sequence[str]) -> dict[str, Ho
     """The arrays that the command line gives for the inputs called `needed`."""
     inputs: dict[str, HostArray] = {}
     for argument in arguments:
-        name, _, path = (
-            ("", "", argument) if os.path.exists(argument) or "=" not in argument else argument.partition("=")
-        )
+        name, path = name_and_path(argument)
         arrays = _read(path)
         with blaming(path):
             for key, array in _named(arrays, name, needed).items():
@@ -33,17 +31,27 @@ def read_inputs(arguments: Sequence[str], needed: Sequence[str]) -> dict[str, Ho
     return inputs
 
 
+def name_and_path(argument: str) -> tuple[str, str]:
+    """The two parts of NAME=FILE. The name is empty for a file alone, whose own name may have a "=" too."""
+    name, _, path = argument.partition("=")
+    return (name, path) if path and not os.path.exists(argument) else ("", argument)
+
+
 def _read(path: str) -> dict[str, HostArray]:
     """The arrays of a .npz file, or that of a .npy file under the file's name, which is mapped and not read."""
     with accessing(path) as source:
+        check_no_pipe(source)
         try:
             loaded = np.load(source, mmap_mode="r")
             if isinstance(loaded, np.ndarray):
                 return {source.stem: np.asarray(loaded)}
             with loaded:
-                return dict(loaded)
+                arrays = {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
         except DAMAGE as error:
             raise FileFormatError("this is not a .npy or .npz file of numbers, or it is damaged.") from error
+        if not arrays:
+            raise FileFormatError("this archive holds no array.")
+        return arrays
 
 
 def _named(arrays: Mapping[str, HostArray], name: str, needed: Sequence[str]) -> dict[str, HostArray]:
@@ -64,7 +72,6 @@ def _named(arrays: Mapping[str, HostArray], name: str, needed: Sequence[str]) ->
 
 def check_destination(path: str, names: Sequence[str]) -> None:
     """Refuse, before the run, a file that cannot take the results called `names`."""
-    check_writable(path)
     with blaming(path):
         if (suffix := Path(path).suffix.lower()) not in (".npy", ".npz"):
             raise ArgumentError("the file for the results must end in .npy or .npz.")

@@ -13,7 +13,6 @@ from ferrule.cli import Report, models
 from ferrule.core.display import amount, counted, printable, table
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, blaming
-from ferrule.core.files import check_writable
 from ferrule.graph.tools.describing import stored_bytes
 from ferrule.quantization.schemes import Scheme
 
@@ -22,12 +21,10 @@ GROUP_SIZE = 32
 
 def run(options: Namespace) -> Report:
     scheme, suffix = _scheme(options), Path(options.output).suffix.lower()
-    check_writable(options.output)
+    models.check_output(options.output, options)
     with blaming(options.output):
         if suffix not in (".onnx", ".safetensors"):
             raise ArgumentError("the file to write must end in .onnx or .safetensors.")
-        if all(map(os.path.exists, (options.model, options.output))) and Path(options.model).samefile(options.output):
-            raise ArgumentError("this is the model itself, which would be lost. Name another file.")
     save = fr.onnx.save if suffix == ".onnx" else fr.Graph.save  # A missing extra shows before the work.
     graph = models.load(options)
     before = _weight_bytes(graph)

@@ -1,31 +1,25 @@
 """The model that a command is given, and the lengths of its axes."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 
 import ferrule as fr
+from ferrule.cli.arrays import name_and_path
 from ferrule.core import dims
 from ferrule.core.errors import ArgumentError, FileFormatError, UnknownNameError, blaming, listing
-from ferrule.core.files import accessing
-
-STRANGERS = {
-    b"PK\x03\x04": "a zip archive, such as NumPy's .npz or PyTorch's .pt. Export the network to ONNX",
-    b"\x93NUMPY": "an array. The model comes first, and its inputs after it",
-    b"GGUF": "a GGUF file, which has weights but no graph. Read it with fr.load_gguf",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-}
-"""By how they start: files that are often taken for a model."""
+from ferrule.core.files import accessing, check_writable, is_safetensors, start_of
 
 
 def is_saved_graph(path: str) -> bool:
-    """Whether the file is in safetensors' format, whatever it is called: a length, and then a JSON object."""
-    with accessing(path) as source, source.open("rb") as file:
-        start = file.read(9)
-        if start[4:] == b"\0\0\0\0{":
-            return True
-        if kind := next((kind for magic, kind in STRANGERS.items() if start.startswith(magic)), None):
-            raise FileFormatError(f"this is neither a saved graph nor an ONNX model, but {kind}.")
-        return source.suffix.lower() == ".safetensors"  # It is damaged, as the reader of such files will say.
+    """Whether the file is in safetensors' format, whatever it is called, or is a damaged one by its name."""
+    with accessing(path) as source:
+        try:
+            return is_safetensors(start_of(source)) or source.suffix.lower() == ".safetensors"
+        except FileFormatError as error:
+            if source.suffix.lower() in (".npy", ".npz"):
+                error.add_note("The model comes first, and its inputs after it.")
+            raise
 
 
 def load(options: Namespace) -> fr.Graph:
@@ -38,6 +32,16 @@ def load(options: Namespace) -> fr.Graph:
 def check_no_shapes(options: Namespace) -> None:
     if options.shape:
         raise ArgumentError("--shape is for ONNX files. The shapes of a saved graph are settled.")
+
+
+def check_output(path: str, options: Namespace) -> None:
+    """Refuse, before the work, a file that cannot be written, or that the command reads."""
+    check_writable(path)
+    inputs = (name_and_path(argument)[1] for argument in getattr(options, "inputs", ()))
+    for source in (options.model, *inputs):
+        if os.path.exists(source) and os.path.exists(path) and os.path.samefile(source, path):
+            with blaming(path):
+                raise ArgumentError("the command reads this file, which would be lost. Name another.")
 
 
 def inference(graph: fr.Graph, options: Namespace, select: Iterable[str] = ()) -> fr.InferenceGraph:

@@ -5,7 +5,7 @@ import math
 import textwrap
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ferrule import __version__
 from ferrule.core.precision import Precision
@@ -15,7 +15,22 @@ MODEL = "a graph or run that Ferrule saved, or an ONNX file"
 INPUTS = "NAME=FILE.npy, or a .npz file of arrays by name. A .npy file alone is for the only input, or for its namesake"
 
 
-def parse(arguments: Sequence[str] | None) -> Namespace:
+class UsageError(Exception):
+    """A command line that cannot be parsed. `usage` is how it should look."""
+
+    def __init__(self, message: str, usage: str) -> None:
+        super().__init__(message)
+        self.usage = usage
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, self.format_usage())
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    if not arguments:
+        raise UsageError("a COMMAND is required.", _parser().format_help())
     options, others = _parser().parse_known_args(arguments)
     if others and ("inputs" not in options or any(word.startswith("-") for word in others)):
         options.parser.error(f"unrecognized arguments: {' '.join(others)}")
@@ -25,7 +40,7 @@ def parse(arguments: Sequence[str] | None) -> Namespace:
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="ferrule",
         description="Look into, run, time and convert neural networks: saved graphs and ONNX files.",
         epilog="`ferrule COMMAND --help` has each command's options, and examples.",

@@ -19,6 +19,7 @@ STATISTICS = ("min", "mean", "max")
 def run(options: Namespace) -> Report:
     inference = models.inference(models.load(options), options, options.select)
     if options.output:
+        models.check_output(options.output, options)
         arrays.check_destination(options.output, list(inference._outputs))
     needed = inference._main().executable.names
     inputs = arrays.read_inputs(options.inputs, needed)

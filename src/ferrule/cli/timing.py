@@ -17,7 +17,7 @@ from ferrule.core import dims
 from ferrule.core.display import counted, duration, printable, table
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, OutOfRangeError, ShapeError, blaming
-from ferrule.core.files import accessing, check_writable, replacing
+from ferrule.core.files import accessing, replacing
 from ferrule.graph.running.requests import OTHER, seconds_by_layer
 from ferrule.graph.running.runner import Runner
 from ferrule.runtime.executable import Timings, sizes_of
@@ -29,7 +29,7 @@ BAR = 20  # Characters in the bar of the slowest layer.
 
 def run(options: Namespace) -> Report:
     if options.trace:
-        check_writable(options.trace)
+        models.check_output(options.trace, options)
     runner = _training(options) if options.train else models.inference(models.load(options), options)
     routine = runner._main()
     needed = routine.executable.names

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, listing, one
 
 
 class Choice(StrEnum):
@@ -21,7 +21,7 @@ class Choice(StrEnum):
     @classmethod
     def _missing_(cls, value: object) -> Self:
         members = listing((member.value for member in cls), limit=len(cls))
-        raise ArgumentError(f"{value!r} is not a {cls.__name__}. Choose one of {members}.")
+        raise ArgumentError(f"{value!r} is not {one(cls)}. Choose one of {members}.")
 
 
 def integer(name: str, value: object, *, least: int | None = None, most: int | None = None) -> int:

@@ -1,5 +1,6 @@
 """The exceptions. Each one that a user can cause is a `FerruleError` and also the fitting built-in."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -102,3 +103,8 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
     if len(quoted) > limit:
         return f"{', '.join(quoted[:limit])} and {len(quoted) - limit} more"
     return ", ".join(quoted) or "none"
+
+
+def one(kind: type) -> str:
+    """The name of a class after its article, for a message: "a list", "an int", "an ndarray"."""
+    return f"{'an' if re.match('(?i)[aeio]|nd|lstm|rms', kind.__name__) else 'a'} {kind.__name__}"

@@ -8,17 +8,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ferrule.core.errors import DataTypeError, FerruleError, FileAccessError, MissingFileError, blaming
+from ferrule.core.errors import (
+    DataTypeError,
+    FerruleError,
+    FileAccessError,
+    FileFormatError,
+    MissingFileError,
+    blaming,
+    one,
+)
 
 PREFIX, SUFFIX = ".ferrule-", ".tmp"
 ABANDONED_SECONDS = 24 * 60 * 60  # Far longer than any write takes, on a file server with another clock too.
+STRANGERS = {
+    b"PK\x03\x04": "a zip archive, such as NumPy's .npz or PyTorch's .pt. Read it with np.load or torch.load, "
+    "or export the network to ONNX",
+    b"\x93NUMPY": "a single array of NumPy's",
+    b"GGUF": "a GGUF file, which has weights but no graph. Read it with fr.load_gguf",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"version https://git-lfs": "only a Git LFS pointer. Fetch the file with `git lfs pull`",
+}
+"""By how they start: files that are often taken for a model or its weights."""
 
 
 @contextmanager
 def accessing(path: object) -> Iterator[Path]:
     """`path`, for a block whose errors are blamed on it."""
     if not isinstance(path, str | os.PathLike) or not isinstance(name := os.fspath(path), str):
-        raise DataTypeError(f"expected the path of a file, but got a {type(path).__name__}.")
+        raise DataTypeError(f"expected the path of a file, but got {one(type(path))}.")
     try:
         if b"\0" in os.fsencode(name):
             raise FileAccessError(f"the path {name!r} has a NUL, which no file's name can have.")
@@ -39,6 +56,27 @@ def real_path(path: Path) -> Path:
     with suppress(FileNotFoundError):
         path.stat()  # Of a loop of links, `resolve` makes a RuntimeError or nothing, by the version of Python.
     return path.resolve()
+
+
+def start_of(path: Path) -> bytes:
+    """The first bytes of a model's file, which its reader may open again. One of the `STRANGERS` is refused."""
+    check_no_pipe(path)
+    with path.open("rb") as file:
+        start = file.read(max(map(len, STRANGERS)))
+    for magic, kind in STRANGERS.items():
+        if start.startswith(magic) and not is_safetensors(start):
+            raise FileFormatError(f"this file is {kind}.")
+    return start
+
+
+def check_no_pipe(path: Path) -> None:
+    if path.is_fifo():
+        raise FileAccessError("it is a pipe, which cannot be read twice. Save what it carries to a file.")
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Whether a file that has this `start` is in that format: a length, and then a JSON object."""
+    return start[4:9] == b"\0\0\0\0{"
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, ShapeError
+from ferrule.core.errors import ArgumentError, FerruleError, ShapeError
 from ferrule.graph.node import nodes_behind
 from ferrule.graph.tensor import Tensor, lengths
 from ferrule.ir.value import TensorType
@@ -31,7 +31,11 @@ class TensorDescriptor:
     def __init__(
         self, shape: Sequence[Dim | str], dtype: DataType | str = "float32", *, sequence_lengths: Any = None
     ) -> None:
-        sizes = lengths(shape)
+        try:
+            sizes = lengths(shape)
+        except FerruleError as error:  # Other libraries write None or -1.
+            error.add_note("An axis that varies is given by a name, such as 'batch'.")
+            raise
         steps = None if sequence_lengths is None else _checked(sequence_lengths, sizes)
         vars(self).update(vars(TensorType(sizes, DataType(dtype))), sequence_lengths=steps)
 

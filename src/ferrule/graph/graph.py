@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from os import PathLike
+from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
@@ -13,7 +13,8 @@ from ferrule.core import dims
 from ferrule.core.arguments import flag, integer, text
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, convert_losslessly, working_type
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming, listing, one
+from ferrule.core.progress import notice
 from ferrule.graph import configured
 from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.files import container, state_dict
@@ -280,6 +281,8 @@ class Graph(Shortcuts):
 
         with self._locked():
             container.write(path, *describe_graph(self))
+        if fspath(path).lower().endswith(".onnx"):
+            notice(f"{fspath(path)} is a safetensors file, whatever its name says. fr.onnx.save writes ONNX.")
 
     @staticmethod
     def load(path: Path, *, kernels: Sequence[Any] = ()) -> Graph:
@@ -316,7 +319,7 @@ class Graph(Shortcuts):
         if isinstance(layer, Layer):
             return [call for call in self._calls if call.layer is layer]
         if not isinstance(layer, str):
-            raise DataTypeError(f"expected a layer or its name, but got a {type(layer).__name__}.")
+            raise DataTypeError(f"expected a layer or its name, but got {one(type(layer))}.")
         by_name: dict[str, list[Call]] = {}
         for call in self._calls:
             by_name.setdefault(call.name, []).append(call)

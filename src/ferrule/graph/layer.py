@@ -127,8 +127,8 @@ class Layer(Configured):
         hint = "" if vars(self).get("_graph") else " Parameters are made by a layer's first call."
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
 
-    def _shown(self) -> Mapping[str, Any]:
-        return self._settings | ({"name": self.name} if self.name else {})
+    def _arguments(self) -> list[str]:
+        return super()._arguments() + ([f"name={self.name!r}"] if self.name else [])
 
     def _family(self) -> list[Layer]:
         """This layer and all those that it holds, at any depth."""

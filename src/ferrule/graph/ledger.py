@@ -11,7 +11,7 @@ from ferrule.core import dims
 from ferrule.core.arguments import text
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType, HostArray
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing, one
 from ferrule.core.limits import check_shape
 from ferrule.graph.initializers import first_values
 from ferrule.graph.lowering import result_types
@@ -73,7 +73,7 @@ class Ledger:
 
     def _member(self, tensor: object) -> Tensor:
         if not isinstance(tensor, Tensor):
-            raise DataTypeError(f"expected a tensor, but got a {type(tensor).__name__}.")
+            raise DataTypeError(f"expected a tensor, but got {one(type(tensor))}.")
         if tensor.graph is not self._as_graph():
             raise ArgumentError(f"{tensor} belongs to another graph.")
         if self._nodes[tensor._node.number : tensor._node.number + 1] != [tensor._node]:
@@ -82,7 +82,7 @@ class Ledger:
 
     def _members(self, sources: object) -> list[Tensor]:
         if not isinstance(sources, Sequence):
-            raise DataTypeError(f"expected a list of tensors, but got a {type(sources).__name__}.")
+            raise DataTypeError(f"expected a list of tensors, but got {one(type(sources))}.")
         return list(map(self._member, sources))
 
     def _begin_call(self, layer: Layer, name: str, sources: tuple[Tensor, ...]) -> Call:

@@ -35,4 +35,4 @@ class Named(Mapping[str, T]):
         return {**other, **self}
 
     def __repr__(self) -> str:
-        return repr(self._entries)
+        return repr(dict(self._entries))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Never, TypedDict
 from ferrule.core.arguments import number
 from ferrule.core.dtypes import working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming
-from ferrule.graph.configured import Configured
+from ferrule.graph.configured import Configured, check_takes_one
 from ferrule.graph.functions.elementary import where
 from ferrule.graph.parameters import Parameters, Selection, as_globs
 from ferrule.graph.tensor import Tensor
@@ -186,4 +186,7 @@ class Optimizer(Savable):
 
 
 def checked_rate(learning_rate: LearningRate) -> LearningRate:
-    return learning_rate if callable(learning_rate) else number("learning_rate", learning_rate, least=0)
+    if not callable(learning_rate):
+        return number("learning_rate", learning_rate, least=0)
+    check_takes_one("a schedule", learning_rate, "the number of steps done")
+    return learning_rate

@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule.core.arguments import axis_of, integer, text
 from ferrule.core.dtypes import DataType, HostArray
-from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, OutOfRangeError, ShapeError
+from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, OutOfRangeError, ShapeError, one
 from ferrule.kernels import host
 from ferrule.kernels.arrangement import WORD_BYTES, Arrangement, checked_shape, checked_strides, dense
 from ferrule.kernels.choices import Aliasing
@@ -32,7 +32,10 @@ class Array(results.Array):
 
     A new one holds zeros. Given a `buffer` (contiguous, on the device: an array or anything with DLPack or the buffer
     protocol), it is a view of that from byte `offset` on. Reading or writing it on the host waits for committed work.
+    It stands for that memory, so unlike a graph's result it equals only itself.
     """
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     label: str | None = None
     """A name for messages and for the user."""
@@ -372,7 +375,7 @@ def buffer_of(source: Any) -> Array:
     try:
         array = Array.share(source if hasattr(source, "__dlpack__") else np.frombuffer(source, np.uint8))
     except (TypeError, BufferError) as error:
-        raise DataTypeError(f"a {type(source).__name__} cannot serve as a buffer: {error}") from None
+        raise DataTypeError(f"{one(type(source))} cannot serve as a buffer: {error}") from None
     arrangement = array._arrangement
     if not arrangement.is_contiguous or arrangement.offset * array.dtype.bits % 8:
         raise ArgumentError(f"a buffer must be contiguous and start on a byte, but this has strides {array.strides}.")

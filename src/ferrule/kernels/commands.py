@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self
 
 from ferrule.core.arguments import Choice
-from ferrule.core.errors import ArgumentError, DataTypeError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, blaming, one
 from ferrule.core.locks import Lock, after_fork
 from ferrule.runtime.device import Device, as_device
 
@@ -177,7 +177,7 @@ class Encoder:
 def checked_buffer(cmd: object, encoder: Encoder | None = None) -> CommandBuffer:
     """`cmd`, which must be a command buffer that still takes work."""
     if not isinstance(cmd, CommandBuffer):
-        raise DataTypeError(f"expected a CommandBuffer, but got a {type(cmd).__name__}.")
+        raise DataTypeError(f"expected a CommandBuffer, but got {one(type(cmd))}.")
     cmd._check_open(encoder)
     return cmd
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from ferrule.core.arguments import axes_of, axis_of, flag, integer
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError
+from ferrule.core.errors import DataTypeError, OutOfRangeError, ShapeError, one
 from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, row_major
 
 ROW_BITS = 128
@@ -96,5 +96,5 @@ class ArrayDescriptor:
 
 def checked_descriptor(descriptor: object) -> ArrayDescriptor:
     if not isinstance(descriptor, ArrayDescriptor):
-        raise DataTypeError(f"expected an ArrayDescriptor, but got a {type(descriptor).__name__}.")
+        raise DataTypeError(f"expected an ArrayDescriptor, but got {one(type(descriptor))}.")
     return descriptor

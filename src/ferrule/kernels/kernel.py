@@ -13,7 +13,16 @@ import numpy as np
 
 from ferrule.backends.cpu.host import usable_cores
 from ferrule.core.arguments import integer, text
-from ferrule.core.errors import SYMPTOMS, ArgumentError, DataTypeError, FerruleError, FileFormatError, blaming, listing
+from ferrule.core.errors import (
+    SYMPTOMS,
+    ArgumentError,
+    DataTypeError,
+    FerruleError,
+    FileFormatError,
+    blaming,
+    listing,
+    one,
+)
 from ferrule.core.limits import check_nesting
 from ferrule.core.recent import remember
 from ferrule.core.settings import Optimization, Settings
@@ -172,7 +181,7 @@ class Kernel:
         device = device.device if isinstance(device, DeviceProvider) else device
         kernel = restore(data, _defined)
         if not isinstance(kernel, cls):
-            raise FileFormatError(f"the data holds a {type(kernel).__name__}, which is not a {cls.__name__}.")
+            raise FileFormatError(f"the data holds {one(type(kernel))}, which is not {one(cls)}.")
         return kernel.copy(device)
 
     def __repr__(self) -> str:
@@ -256,7 +265,7 @@ def _key_of(value: Any) -> object:
 
 def _describe(kernel: object) -> dict[str, Any]:
     if not isinstance(kernel, Kernel):
-        raise ArgumentError(f"a property that is a {type(kernel).__name__} cannot be saved as JSON.")
+        raise ArgumentError(f"a property that is {one(type(kernel))} cannot be saved as JSON.")
     properties = {name: to_json(value, _describe) for name, value in kernel._properties().items()}
     return {"class": kernel._saved_as, "label": kernel.label, "options": kernel.options, "properties": properties}
 

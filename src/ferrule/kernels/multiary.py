@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from ferrule.core.arguments import flag
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
-from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, blaming
+from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, blaming, one
 from ferrule.core.precision import Precision
 from ferrule.core.recent import remember
 from ferrule.graph.tensor import Tensor
@@ -121,7 +121,7 @@ class MultiaryKernel(MultiaryBase):
             if cmd.device != self.device:
                 raise DeviceError(f"the kernel is for {self.device}, but the command buffer is for {cmd.device}.")
             if result_state is not None and type(result_state) not in (GradientState, self._state_type):
-                raise DataTypeError(f"result_state must be a {self._state_type.__name__}, but is {result_state!r}.")
+                raise DataTypeError(f"result_state must be {one(self._state_type)}, but is {result_state!r}.")
             state = result_state or (self._state_type() if flag("return_state", return_state) else None)
             if flag("state_is_temporary", state_is_temporary) and state is None:
                 raise ArgumentError("state_is_temporary needs return_state or a result_state.")
@@ -196,7 +196,7 @@ class MultiaryKernel(MultiaryBase):
 
     def _seen(self, source: Operand, window: Window) -> Operand:
         """`source` through its window."""
-        return source if window == PLAIN else window.read(source, window.walks(source.shape), self.edge_value)
+        return source if window == PLAIN else window._read(source, window._walks(source.shape), self.edge_value)
 
     def _overwritable(self, count: int) -> int | None:
         """Which of `count` sources the destination may be."""
@@ -261,4 +261,4 @@ def check_state(state: object, kind: type[MultiaryKernel]) -> None:
     if not isinstance(state, GradientState):
         raise DataTypeError(f"expected a GradientState, but got {state!r}.")
     if not isinstance(state._forward, kind):
-        raise ArgumentError(f"the state is that of a {type(state._forward).__name__}, not of a {kind.__name__}.")
+        raise ArgumentError(f"the state is that of {one(type(state._forward))}, not of {one(kind)}.")

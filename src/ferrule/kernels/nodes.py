@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule.core.dims import product
 from ferrule.core.dtypes import DataType, check_tensor_type
-from ferrule.core.errors import ArgumentError, FileFormatError
+from ferrule.core.errors import ArgumentError, FileFormatError, one
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.tensor import Tensor, apply_many, graph_of
 from ferrule.ir.quantized import unpack
@@ -75,7 +75,7 @@ def _revive(settings: Mapping[str, Any], given: Mapping[str, type]) -> Mapping[s
 
     kernel: Any = restore(settings["kernel"], find)
     if not hasattr(kernel, "_trace_all"):
-        raise FileFormatError(f"a {type(kernel).__name__} cannot be a node of a graph.")
+        raise FileFormatError(f"{one(type(kernel))} cannot be a node of a graph.")
     return {**settings, "kernel": _Serialized(kernel)}
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ferrule.backends.cpu.memory import address_of
-from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, ShapeError
+from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, ShapeError, one
 from ferrule.core.recent import remember
 from ferrule.graph.tensor import Tensor
 from ferrule.kernels.arrangement import Arrangement, checked_shape, dense, overlap
@@ -157,7 +157,7 @@ def _allocated(kernel: MultiaryKernel, sources: Sequence[Arrangement], cmd: Comm
     wanted = _result_of(kernel, sources)
     array = shared(made := kernel._allocator(cmd, ArrayDescriptor(wanted.dtype, wanted.shape), kernel))
     if array is None or (array.dtype, array.shape) != (wanted.dtype, wanted.shape):
-        got = f"a {type(made).__name__}" if array is None else f"{array.dtype} of shape {array.shape}"
+        got = f"{one(type(made))}" if array is None else f"{array.dtype} of shape {array.shape}"
         raise ArgumentError(
             f"destination_allocator was asked for {wanted.dtype} of shape {wanted.shape}, but returned {got}."
         )
@@ -169,13 +169,13 @@ def _admit_source(kernel: MultiaryKernel, source: Any, cmd: CommandBuffer | None
     if isinstance(source, Storage):  # The plan finds its address.
         return over(None, source, _stored(source))
     if isinstance(source, Tensor | QuantizedArray | ArrayDescriptor):
-        raise DataTypeError(f"a {type(source).__name__} cannot be a source here.")
+        raise DataTypeError(f"{one(type(source))} cannot be a source here.")
     array = as_array(source)
     if array._lease:
         array._lease.check(cmd)
     if array.device == kernel.device:
         if array is not source:
-            kernel._note(f"copies a {type(source).__name__}, whose memory it cannot read as it is")
+            kernel._note(f"copies {one(type(source))}, whose memory it cannot read as it is")
         return array
     if array.device._gpu is not None:
         raise DeviceError(f"a source is on {array.device}, but the kernel is for {kernel.device}.")

@@ -30,7 +30,7 @@ class StridedSlice(UnaryKernel, sealed=True):
     """In a plan, these take the place of the offsets and the shape."""
 
     def _seen(self, source: Operand, window: Window) -> Operand:
-        return window.read(source, self._walks or window.walks(source.shape, self.shape), self.edge_value)
+        return window._read(source, self._walks or window._walks(source.shape, self.shape), self.edge_value)
 
     def _define(self, sources: Sequence[Operand]) -> Operand:
         return sources[0]
@@ -45,7 +45,7 @@ class StridedSlice(UnaryKernel, sealed=True):
             return Walk(first, unknowns.length(length), walk.inside)
 
         window = self._window(0)
-        walks = tuple(map(general, window.walks(shapes[0], self.shape)))
+        walks = tuple(map(general, window._walks(shapes[0], self.shape)))
         return self._with(windows=(replace(window, offsets=0),), shape=None, _walks=walks), [unknowns.shape(shapes[0])]
 
 

@@ -66,15 +66,15 @@ class Window:
             edge_mode=member_of(EdgeMode),
         )
 
-    def along(self, name: str, shape: Shape) -> tuple[Any, ...]:
+    def _along(self, name: str, shape: Shape) -> tuple[Any, ...]:
         """The field `name` for each axis of `shape`."""
         return for_each_axis(name, getattr(self, name), shape)
 
-    def walks(self, shape: Shape, lengths: Sequence[Dim | None] | None = None) -> tuple[Walk, ...]:
+    def _walks(self, shape: Shape, lengths: Sequence[Dim | None] | None = None) -> tuple[Walk, ...]:
         """Where a length is not given, the walk ends at the source's far edge."""
         walks = []
         given = for_each_axis("shape", None if lengths is None else tuple(lengths), shape)
-        fields = zip(shape, given, self.along("offsets", shape), self.along("strides", shape), strict=True)
+        fields = zip(shape, given, self._along("offsets", shape), self._along("strides", shape), strict=True)
         for extent, length, offset, stride in fields:
             start = (0 if stride > 0 else extent - 1) if offset is None else offset
             behind, ahead = (start, extent - start) if stride > 0 else (extent - 1 - start, start + 1)
@@ -83,11 +83,11 @@ class Window:
             walks.append(Walk(start, length, length == 0 or (fits and dims.at_most(0, behind))))
         return tuple(walks)
 
-    def read(self, source: Operand, walks: Sequence[Walk], edge_value: Any) -> Operand:
+    def _read(self, source: Operand, walks: Sequence[Walk], edge_value: Any) -> Operand:
         """`source` through the window. If any axis has several taps, the `kernel_sizes` become further axes."""
         x, fill = source.value, scalar(edge_value if self.edge_mode is EdgeMode.CONSTANT else 0, source.dtype)
-        rank, sizes = x.ndim, self.along("kernel_sizes", x.shape)
-        fields = zip(walks, self.along("strides", x.shape), sizes, self.along("dilation_rates", x.shape), strict=True)
+        rank, sizes = x.ndim, self._along("kernel_sizes", x.shape)
+        fields = zip(walks, self._along("strides", x.shape), sizes, self._along("dilation_rates", x.shape), strict=True)
         for axis, (walk, stride, size, dilation) in reversed(list(enumerate(fields))):
             if max(sizes) == 1:
                 x = self._walk(x, axis, walk, stride, fill)

@@ -31,5 +31,8 @@ class Sequential(Layer):
     def __len__(self) -> int:
         return len(self._layers)
 
+    def _arguments(self) -> list[str]:
+        return [*map(repr, self._layers), *super()._arguments()]
+
     def _children(self) -> Iterator[tuple[str, Layer]]:
         return ((str(position), layer) for position, layer in enumerate(self._layers) if isinstance(layer, Layer))

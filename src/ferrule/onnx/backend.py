@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, UnknownNameError, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, DeviceError, FerruleError, UnknownNameError, listing, one
 from ferrule.core.recent import remember
 from ferrule.graph.graph import Graph
 from ferrule.graph.running.inference import InferenceGraph
@@ -80,7 +80,7 @@ def prepare(model: ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
     """`model`, ready to `run` on `"CPU"`, `"CUDA"` or `"CUDA:1"`. What it cannot hold is refused now."""
     _check_no_options(kwargs)
     if not isinstance(model, ModelProto):
-        raise DataTypeError(f"expected a ModelProto, but got a {type(model).__name__}.")
+        raise DataTypeError(f"expected a ModelProto, but got {one(type(model))}.")
     check_model(model)
     return Prepared(model, _device(device))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ferrule.core.errors import DataTypeError, FileFormatError, blaming
+from ferrule.core.errors import DataTypeError, FileFormatError, blaming, one
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import nodes_behind
 from ferrule.graph.setting_types import check_settings
@@ -44,7 +44,7 @@ def load(
     """
     for name, given in {"shapes": shapes, "constants": constants}.items():
         if not isinstance(given, Mapping | None):
-            raise DataTypeError(f"{name} must be a mapping from names, but is a {type(given).__name__}.")
+            raise DataTypeError(f"{name} must be a mapping from names, but is {one(type(given))}.")
     if isinstance(trainable, Mapping):
         raise DataTypeError("trainable must be 'auto', True, False or globs, but is a mapping.")
     if isinstance(trainable, Iterable) and not isinstance(trainable, str):

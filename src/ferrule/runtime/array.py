@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,15 @@ from ferrule.runtime.device import Device, backend_of
 from ferrule.target.backend import Data, DeviceArray
 
 
+def _on_host(operator: str) -> Callable[..., Any]:
+    return lambda array, *others: getattr(array.numpy(), operator)(*others)
+
+
 class Array:
     """Values on a device, which no later call overwrites.
 
     `np.asarray(a)`, indexing, `a.item()` and `float(a)` read them on the host; DLPack shares them where they are.
+    Arithmetic and comparisons, as in `loss < best`, are NumPy's: they compute on the host, and give its arrays.
     """
 
     __slots__ = ("_data",)
@@ -99,6 +104,13 @@ class Array:
         if not self.shape:
             raise DataTypeError("an array with no axes has no length.")
         return self.shape[0]
+
+    __add__, __sub__, __mul__, __truediv__ = map(_on_host, ("__add__", "__sub__", "__mul__", "__truediv__"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = map(_on_host, ("__radd__", "__rsub__", "__rmul__", "__rtruediv__"))
+    __pow__, __rpow__, __matmul__, __rmatmul__ = map(_on_host, ("__pow__", "__rpow__", "__matmul__", "__rmatmul__"))
+    __lt__, __le__, __gt__, __ge__ = map(_on_host, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __eq__, __ne__, __neg__, __abs__ = map(_on_host, ("__eq__", "__ne__", "__neg__", "__abs__"))
+    __hash__ = object.__hash__
 
     def __float__(self) -> float:
         return float(self.item())

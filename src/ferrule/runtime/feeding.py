@@ -7,7 +7,7 @@ import numpy as np
 
 from ferrule.core.dims import Symbol
 from ferrule.core.dtypes import DataType, HostArray, check_convertible, convert_losslessly
-from ferrule.core.errors import DataTypeError, OutOfRangeError
+from ferrule.core.errors import DataTypeError, OutOfRangeError, one
 from ferrule.ir import elementwise as each
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.function import Function
@@ -30,9 +30,9 @@ def host_array(source: Any, *, only_real: bool = True) -> HostArray:
     try:
         array = np.asarray(source)
     except (TypeError, ValueError) as error:
-        raise DataTypeError(f"expected an array of numbers, but got a {type(source).__name__}: {error}") from error
+        raise DataTypeError(f"expected an array of numbers, but got {one(type(source))}: {error}") from error
     if array.dtype.kind in "OSUMm" or (only_real and array.dtype.kind == "c"):
-        raise DataTypeError(f"expected an array of real numbers, but got a {type(source).__name__} of {array.dtype}.")
+        raise DataTypeError(f"expected an array of real numbers, but got {one(type(source))} of {array.dtype}.")
     return array
 
 

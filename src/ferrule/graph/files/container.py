@@ -22,7 +22,7 @@ from ferrule.core.errors import (
     OutOfMemoryError,
     blaming,
 )
-from ferrule.core.files import accessing, real_path, replacing
+from ferrule.core.files import accessing, is_safetensors, real_path, replacing, start_of
 from ferrule.core.limits import check_nesting
 from ferrule.quantization.array import QuantizedArray, from_description
 
@@ -68,7 +68,8 @@ def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
 def read(path: object) -> tuple[dict[str, Any] | None, Arrays]:
     """The arrays of any safetensors file; and its description, checked, if Ferrule wrote it."""
     with accessing(path) as source:
-        source.open("rb").close()  # As in `write`.
+        if not is_safetensors(start_of(source)) and source.suffix.lower() == ".onnx":
+            raise FileFormatError("this is not a safetensors file. Read an ONNX model with fr.onnx.load.")
         try:
             with safe_open(source, "np") as file:
                 metadata = file.metadata() or {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ferrule.core.errors import DataTypeError, UnknownNameError, listing
+from ferrule.core.errors import DataTypeError, UnknownNameError, listing, one
 from ferrule.graph.files import container
 from ferrule.graph.parameters import Parameter, globs_of, matches
 
@@ -12,7 +12,7 @@ COUNTERS = ["num_batches_tracked", "*.num_batches_tracked"]  # PyTorch's batch n
 
 def load(parameters: Mapping[str, Parameter], source: Any, strict: bool, ignore: str | Iterable[str]) -> None:
     if hasattr(source, "state_dict"):
-        raise DataTypeError(f"expected weights by name, but got a {type(source).__name__}. Pass its state_dict().")
+        raise DataTypeError(f"expected weights by name, but got {one(type(source))}. Pass its state_dict().")
     if not isinstance(source, Mapping):
         description, source = container.read(source)
         if description is not None:

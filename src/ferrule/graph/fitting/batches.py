@@ -15,7 +15,8 @@ from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.dims import Dim, Shape, Symbol
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, blaming, listing, one
+from ferrule.graph.configured import check_takes_one
 from ferrule.graph.running.routine import check_known
 from ferrule.graph.tensor import Tensor
 from ferrule.runtime.feeding import host_array
@@ -70,8 +71,10 @@ def batches_of(
     if unnamed or _is_array(data) or isinstance(data, str | bytes) or not (_is_iterable(data) or callable(data)):
         raise DataTypeError(
             f"data must map input names ({listing(inputs)}) to arrays, or be an iterable of batches, "
-            f"but is a {type(data).__name__}{' of arrays' if unnamed else ''}."
+            f"but is {one(type(data))}{' of arrays' if unnamed else ''}."
         )
+    if callable(data) and not _is_iterable(data):
+        check_takes_one("a function that gives batches", data, "the number of the epoch")
     return Stream(data, inputs, batch_size)
 
 
@@ -121,9 +124,7 @@ class Arrays:
                     self._cut[name] = _checked(host_array(self._whole.pop(name)), tensor.shape, positions), positions
         counts = {name: array.shape[positions[0]] for name, (array, positions) in self._cut.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
-            raise ShapeError(
-                f"inputs {list(inputs)} need the same number of samples, at least one, but the data has {counts}."
-            )
+            raise ShapeError(f"the inputs need the same number of samples, at least one, but the data has {counts}.")
         self.samples: int = max(counts.values())
         self.count = math.ceil(self.samples / batch_size)
         for name, tensor in given.items() if self.axis.name is None else ():
@@ -181,7 +182,7 @@ class Stream:
         """The batches of `epoch` after the first `skip`, in an order that is the iterable's own affair."""
         items = self.source if _is_iterable(self.source) else self.source(epoch)
         if not _is_iterable(items) or isinstance(items, Mapping):
-            raise DataTypeError(f"the function must return an iterable of batches, not a {type(items).__name__}.")
+            raise DataTypeError(f"the function must return an iterable of batches, not {one(type(items))}.")
         for owner in (items, getattr(items, "sampler", None)):
             if set_epoch := getattr(owner, "set_epoch", None):  # PyTorch's custom, for an order that follows the epoch.
                 set_epoch(epoch)
@@ -214,6 +215,11 @@ class Stream:
                     if not shape[positions[0]]:
                         raise ShapeError("it has no samples.")
                     return int(shape[positions[0]])
+                if len(shape) == self._inputs[name].ndim - 1:
+                    raise ShapeError(
+                        f"input {name!r} must have shape {self._inputs[name].shape}, but has {tuple(shape)}. "
+                        "If that is one sample, put the samples into batches, as a DataLoader does."
+                    )
         return 1  # No input has an axis of samples; or one has the wrong shape, which the run will say.
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ferrule.core.arguments import integer, number, text
 from ferrule.core.errors import ArgumentError, DataTypeError, UnknownNameError, listing
 from ferrule.core.files import check_writable
+from ferrule.graph.configured import check_takes_one
 from ferrule.graph.fitting.history import History
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Callback:
 
 class _Function(Callback):
     def __init__(self, function: Callable[[Progress], object]) -> None:
+        check_takes_one("a callback", function, "the fr.Progress")
         self._function = function
 
     def after_epoch(self, progress: Progress) -> None:

@@ -10,7 +10,7 @@ from ferrule.core import dims
 from ferrule.core.arguments import axis_of, integer
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import HostArray
-from ferrule.core.errors import DataTypeError
+from ferrule.core.errors import DataTypeError, one
 from ferrule.core.limits import MOST_NODES
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.setting_types import Axis, Length
@@ -60,7 +60,7 @@ def chunks(x: Tensor, sections: int | Sequence[Dim], axis: int) -> list[Tensor]:
 
 def _parts(parts: Sequence[Any]) -> list[Tensor]:
     if not isinstance(parts, Sequence):
-        raise DataTypeError(f"expected a list of tensors, but got a {type(parts).__name__}.")
+        raise DataTypeError(f"expected a list of tensors, but got {one(type(parts))}.")
     return tensors(*parts)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule.core.arguments import integer, text
 from ferrule.core.dtypes import DataType, Number
-from ferrule.core.errors import ArgumentError, DataTypeError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, blaming, listing, one
 from ferrule.core.precision import Precision
 from ferrule.core.settings import Optimization
 from ferrule.graph.graph import Graph
@@ -53,7 +53,7 @@ class Deployment:
         options: Options,
     ) -> None:
         if not isinstance(graph, Graph):
-            raise DataTypeError(f"expected a Graph, but got a {type(graph).__name__}.")
+            raise DataTypeError(f"expected a Graph, but got {one(type(graph))}.")
         self._graph, self._device, self._revision = graph, as_device(device), graph._revision
         threads = Share.threads if threads is None else integer("threads", threads, least=1)
         self._precision = Precision.FLOAT32 if precision is None else Precision(precision)
@@ -195,7 +195,7 @@ class Deployment:
 
     def _named(self, outputs: Mapping[str, Tensor], noun: str = "output") -> dict[str, Tensor]:
         if not isinstance(outputs, Mapping):
-            raise DataTypeError(f"{noun}s must map names to tensors, but is a {type(outputs).__name__}.")
+            raise DataTypeError(f"{noun}s must map names to tensors, but is {one(type(outputs))}.")
         for name, tensor in outputs.items():
             with blaming(f"{noun} {text(f'the name of each {noun}', name)!r}"):
                 self._graph._member(tensor)

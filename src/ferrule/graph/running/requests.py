@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.core.arguments import flag
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing, one
 from ferrule.graph.running.options import CompilationOption, ExecutionOption, Option, Options, chosen
 from ferrule.runtime import dlpack
 from ferrule.runtime.array import Array
@@ -72,7 +72,7 @@ def _for_one_call(options: Options) -> frozenset[Option]:
 
 def _buffers(out: object, backend: Backend) -> dict[str, Data]:
     if not isinstance(out, Mapping):
-        raise DataTypeError(f"out must map the names of results to arrays, but is a {type(out).__name__}.")
+        raise DataTypeError(f"out must map the names of results to arrays, but is {one(type(out))}.")
     buffers = {}
     for name, buffer in out.items():
         with blaming(f"the buffer for {name!r}"):
@@ -83,7 +83,7 @@ def _buffers(out: object, backend: Backend) -> dict[str, Data]:
 def _writable(buffer: Any, backend: Backend) -> Data:
     """The memory of `buffer`, which is on the host or on the GPU of `backend`."""
     if not hasattr(buffer, "__dlpack__"):
-        raise DataTypeError(f"it must be an array, but is a {type(buffer).__name__}.")
+        raise DataTypeError(f"it must be an array, but is {one(type(buffer))}.")
     data = host_array(buffer) if isinstance(buffer, np.ndarray) else dlpack.consume(buffer, backend.gpu, backend.stream)
     if isinstance(data, DeviceArray) and data.strides is not None:
         raise ArgumentError("on a GPU it must be contiguous.")

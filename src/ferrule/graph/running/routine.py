@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ferrule.core import dims
 from ferrule.core.arguments import integer
-from ferrule.core.errors import DataTypeError, FerruleError, UnknownNameError, blaming, listing
+from ferrule.core.errors import DataTypeError, FerruleError, UnknownNameError, blaming, listing, one
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.parameters import Weight
 from ferrule.graph.tensor import Tensor
@@ -86,7 +86,7 @@ def check_known(names: Iterable[str], inputs: Mapping[str, Tensor]) -> None:
 def by_name(inputs: object, names: Iterable[str], what: str = "inputs") -> Mapping[str, Any]:
     """`inputs`, if it is a mapping. None stands for an empty one."""
     if inputs is not None and not isinstance(inputs, Mapping):
-        raise DataTypeError(f"{what} must map the names {listing(names)} to arrays, but is a {type(inputs).__name__}.")
+        raise DataTypeError(f"{what} must map the names {listing(names)} to arrays, but is {one(type(inputs))}.")
     return inputs or {}
 
 

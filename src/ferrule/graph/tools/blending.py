@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule.core.arguments import number
 from ferrule.core.dtypes import DataType, working_type
-from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing
+from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing, one
 from ferrule.core.recent import remember
 from ferrule.graph.graph import Graph
 from ferrule.graph.parameters import Parameter, Weight
@@ -33,7 +33,7 @@ _programs: WeakKeyDictionary[object, dict[tuple[Backend, Pairs], Executable]] = 
 def blend(targets: Mapping[str, Parameter], source: Graph | Mapping[str, Parameter], rate: float) -> None:
     sources = source.parameters if isinstance(source, Graph) else source
     if not isinstance(sources, Mapping) or not all(isinstance(x, Parameter) for x in sources.values()):
-        raise DataTypeError(f"source must be a graph or a selection of parameters, but is a {type(source).__name__}.")
+        raise DataTypeError(f"source must be a graph or a selection of parameters, but is {one(type(source))}.")
     rate = number("rate", rate, least=0, most=1)
     matched = [(targets[name], sources[other]) for name, other in _partners(list(targets), list(sources)).items()]
     for target, partner in matched:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx.serialization import registry
 
-from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError
+from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, one
 from ferrule.core.files import accessing, replacing
 from ferrule.graph.graph import Graph
 from ferrule.onnx.exporting.interface import interface_of
@@ -33,7 +33,7 @@ def save(graph: Graph, path: str | PathLike[str]) -> None:
     output "name.next". Weights that do not fit in one file go into a second one beside it.
     """
     if not isinstance(graph, Graph):
-        raise DataTypeError(f"expected a Graph, but got a {type(graph).__name__}.")
+        raise DataTypeError(f"expected a Graph, but got {one(type(graph))}.")
     if not graph.outputs:
         raise ArgumentError("there is nothing to export. Declare an output with Graph.output.")
     with graph._locked():
