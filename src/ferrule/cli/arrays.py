@@ -11,7 +11,7 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, blaming, listing
-from ferrule.core.files import accessing, check_no_pipe, replacing
+from ferrule.core.files import accessing, check_no_pipe, writing
 from ferrule.core.progress import notice
 
 DAMAGE = (ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
@@ -85,12 +85,8 @@ def portable(array: HostArray) -> HostArray:
 
 
 def write_results(path: str, results: Mapping[str, HostArray]) -> None:
-    with (
-        accessing(path) as target,
-        replacing(target.resolve(), durable=True) as temporary,
-        temporary.open("wb") as file,
-    ):
-        if target.suffix.lower() == ".npy":
+    with writing(path) as temporary, temporary.open("wb") as file:
+        if Path(path).suffix.lower() == ".npy":
             np.save(file, next(iter(results.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:  # np.savez takes names as keywords, so not all are possible.

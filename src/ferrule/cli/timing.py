@@ -17,7 +17,7 @@ from ferrule.core import dims
 from ferrule.core.display import counted, duration, printable, table
 from ferrule.core.dtypes import HostArray
 from ferrule.core.errors import ArgumentError, OutOfRangeError, ShapeError, blaming
-from ferrule.core.files import accessing, replacing
+from ferrule.core.files import writing
 from ferrule.graph.running.requests import OTHER, seconds_by_layer
 from ferrule.graph.running.runner import Runner
 from ferrule.runtime.executable import Timings, sizes_of
@@ -117,7 +117,7 @@ def _write_trace(path: str, timings: Timings, device: fr.Device) -> None:
         for launch, nanoseconds in launches:
             add(launch.routine, "kernel", now, nanoseconds, serves=launch.label)
             now += nanoseconds
-    with accessing(path) as target, replacing(target.resolve(), durable=True) as temporary:
+    with writing(path) as temporary:
         temporary.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
 
 

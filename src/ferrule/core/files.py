@@ -101,6 +101,13 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
             _sync(path.parent, os.O_RDONLY)
 
 
+@contextmanager
+def writing(path: object) -> Iterator[Path]:
+    """`replacing` for a user's `path`: durably, through any links, and with errors blamed on it."""
+    with accessing(path) as target, replacing(real_path(target), durable=True) as temporary:
+        yield temporary
+
+
 def check_writable(path: object) -> None:
     """Fail now, if a file that is to be written after long work has no folder that takes it."""
     with accessing(path) as target:

@@ -22,7 +22,7 @@ from ferrule.core.errors import (
     OutOfMemoryError,
     blaming,
 )
-from ferrule.core.files import accessing, is_safetensors, real_path, replacing, start_of
+from ferrule.core.files import accessing, is_safetensors, start_of, writing
 from ferrule.core.limits import check_nesting
 from ferrule.quantization.array import QuantizedArray, from_description
 
@@ -53,7 +53,7 @@ def write(path: object, description: Mapping[str, Any], arrays: Arrays) -> None:
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     text = json.dumps({"version": FORMAT_VERSION, **description, "checksums": checksums}, allow_nan=False)
     metadata = {"ferrule": text, "ferrule_checksum": str(zlib.crc32(text.encode()))}
-    with accessing(path) as target, replacing(real_path(target), durable=True) as temporary:
+    with writing(path) as temporary:
         temporary.touch()  # The operating system's own error is clearer than the library's.
         mode = temporary.stat().st_mode
         try:
@@ -76,8 +76,7 @@ def read(path: object) -> tuple[dict[str, Any] | None, Arrays]:
                 arrays = {name: _array_in(file, name) for name in file.keys()}  # noqa: SIM118  (it is no mapping)
         except SafetensorError as error:
             raise FileFormatError(
-                f"the file is damaged, or is not an uncompressed safetensors file ({error}). Fetch one that is only a "
-                "Git LFS pointer, and pass weights of another format, such as PyTorch's, as a mapping."
+                f"the file is damaged, or is not an uncompressed safetensors file ({error})."
             ) from error
         return (_verified(metadata, arrays) if "ferrule" in metadata else None), arrays
 
