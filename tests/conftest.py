@@ -69,6 +69,13 @@ def _private_settings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _same_numbers():
+    """What a test draws without a seed of its own is the same in every run, whichever tests came before it."""
+    fr.set_seed(0)
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     """The folder of a compile cache that only this test uses."""

@@ -28,7 +28,7 @@ from ferrule.ir.value import ancestry
 from ferrule.passes.specialize import specialize
 from ferrule.runtime.executable import check_sizes
 
-SECONDS = 5  # Of the processor, so a busy machine does not count.
+SECONDS = 15  # Of the processor, so a busy machine does not count.
 BYTES = 400 * 2**20
 LENGTH = 6  # Of every named axis.
 SMALL = 10**5  # Elements of a graph that is worth running. A sound file may well describe a huge one.

@@ -124,15 +124,12 @@ def test_global_seed_repeats_a_programs_graphs():
     def weights():
         return [fr.Graph().parameter("w", (3,)).numpy().tolist() for _ in range(2)]
 
-    assert fr.get_seed() is None
-    try:
-        fr.set_seed(7)
-        first = weights()
-        fr.set_seed(7)
-        assert fr.get_seed() == 7 and weights() == first and first[0] != first[1]
-        assert fr.Graph(seed=1).seed == 1
-    finally:
-        fr.set_seed(None)
+    fr.set_seed(7)
+    first = weights()
+    fr.set_seed(7)
+    assert fr.get_seed() == 7 and weights() == first and first[0] != first[1]
+    assert fr.Graph(seed=1).seed == 1
+    fr.set_seed(None)
     assert fr.get_seed() is None and weights() != first
 
 

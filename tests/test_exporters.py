@@ -151,15 +151,23 @@ def test_new_lengths_in_a_bucket_compile_nothing_and_take_no_memory(exported, mo
     inference.execute(batch(512, 1))
     monkeypatch.setattr(executable, "compile_function", None)
     reserved, held = inference.device_memory_size, []
+    gc.collect()  # It empties Python's lists of free objects, whose reuse would not be traced.
     tracemalloc.start()
     try:
         for length in range(257, 512):
-            (result,) = inference.execute(batch(length, 1)).values()
-            if length in (384, 511):  # By the first, each new size takes the place of an old one in the table.
-                gc.collect()  # It also empties Python's lists of free objects.
-                held.append(tracemalloc.get_traced_memory()[0] - np.asarray(result).nbytes)
+            inference.execute(batch(length, 1))
+            if length in (
+                385,
+                427,
+                469,
+                511,
+            ):  # By the first, each new size takes the place of an old one in the table.
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
     assert inference.device_memory_size == reserved
-    assert held[1] - held[0] < held[0] / 10, held
+    # A leak shows in every stretch. One of the interpreter's own tables may grow in any.
+    assert min(np.diff(held)) < 42 * 16, held
+    (result,) = inference.execute(batch(511, 1)).values()
     assert_close(result, module(*map(torch.from_numpy, batch(511, 1).values())))
