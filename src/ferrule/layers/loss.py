@@ -252,10 +252,7 @@ def _targets(
     # Comparing, rather than indexing, cannot leave memory whatever a label is.
     chosen = each.equal(cast(labels, DataType.INT32), reshape(Iota(classes, DataType.INT32)(), along))
     counted = literal(1, y.dtype) if ignored is None else cast(each.not_equal(labels, ignored), y.dtype)
-    if class_weights:
-        counts = total(where(chosen, per_class, 0), [axis]) * counted
-    else:
-        counts = broadcast(counted, spread)
+    counts = total(where(chosen, per_class, 0), [axis]) * counted if class_weights else broadcast(counted, spread)
     weights = reshape(broadcast(weights, others), spread)
     return Targets(
         _smoothed(cast(chosen, y.dtype), axis, smoothing) * per_class * counted * weights,

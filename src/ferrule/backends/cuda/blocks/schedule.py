@@ -82,12 +82,8 @@ class BlockSchedule:
             self._reduce(first + turn * plan.teams + self.team)
         for step in range(plan.unrolled):
             known = self._joined({x: self._columns[x, step] for x in totals}, plan.members, plan.teams)
-            runs.compute(
-                self.frame,
-                stores,
-                [],
-                [_only_by(self.team, self._run(first, step * plan.members + self.member, known))],
-            )
+            run = self._run(first, step * plan.members + self.member, known)
+            runs.compute(self.frame, stores, [], [_only_by(self.team, run)])
 
     def _reduce(self, result: Dim) -> None:
         known: list[Row] = [{}] * self.abreast

@@ -29,7 +29,7 @@ def _quick_sigmoid(x: lang.Value) -> lang.Value:
 
 
 QUICK = {each.exp: each.exp.approximated(_quick_exp, 4), each.sigmoid: each.sigmoid.approximated(_quick_sigmoid, 8)}
-"""By the GPU's own approximations, whose relative error is about 1e-7 times (2 + |x|). They give no subnormal numbers."""
+"""By the GPU's own approximations, whose relative error is about 1e-7 times (2 + |x|). They flush subnormals to 0."""
 
 
 def for_halves(value: Value, precision: Precision) -> Value | None:
