@@ -19,7 +19,7 @@ from ranks import SCENARIOS
 
 import ferrule as fr
 from ferrule.core.settings import Settings
-from ferrule.graph.fitting.batches import Place
+from ferrule.graph.fitting.batches import Seat
 from ferrule.graph.training import sums
 from ferrule.runtime.communicator import Communicator
 from ferrule.runtime.compiling import compile_function
@@ -155,7 +155,7 @@ def test_processes_that_the_library_cannot_see_are_an_error():
 def test_ranks_share_each_batch_whole(size):
     for batch_size in range(1, 20):
         for samples_in_it in range(1, batch_size + 1):
-            parts = [Place(rank, size).part(samples_in_it, batch_size) for rank in range(size)]
+            parts = [Seat(rank, size).part(samples_in_it, batch_size) for rank in range(size)]
             assert [row for part in parts for row in part] == list(range(samples_in_it))
             lengths = [len(part) for part in parts if part]
             assert parts[0] and max(lengths) - min(lengths) <= 1

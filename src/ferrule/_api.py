@@ -44,7 +44,6 @@ from ferrule.graph.functions.elementary import (
     exp2,
     expm1,
     floor,
-    gradient,
     isfinite,
     isinf,
     isnan,
@@ -69,6 +68,7 @@ from ferrule.graph.functions.elementary import (
     tanh,
     where,
 )
+from ferrule.graph.functions.gradients import gradient
 from ferrule.graph.functions.joining import concatenate, split, stack
 from ferrule.graph.functions.padding import pad
 from ferrule.graph.functions.reducing import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, listing, one
 
 
@@ -33,6 +34,11 @@ def integer(name: str, value: object, *, least: int | None = None, most: int | N
     if most is not None and int(value) > most:
         raise ArgumentError(f"{name} must be at most {most:,}, but is {value}.")
     return int(value)
+
+
+def dim(name: str, value: object, *, least: int | None = None) -> Dim:
+    """A size that depends on named axes as it is, and any other `value` as by `integer`."""
+    return value if isinstance(value, Symbolic) else integer(name, value, least=least)
 
 
 def number(

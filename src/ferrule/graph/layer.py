@@ -16,8 +16,9 @@ from ferrule.graph.configured import Configured, call
 from ferrule.graph.graph import Graph
 from ferrule.graph.initializers import Initializer
 from ferrule.graph.ledger import StateDeclaration
-from ferrule.graph.parameters import Parameter, Weight
+from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor, graph_of, lengths
+from ferrule.graph.weight import Weight
 from ferrule.runtime.device import Device, as_device
 
 FLOATS = frozenset(dtype for dtype in DataType if dtype.is_float)

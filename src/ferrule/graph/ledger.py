@@ -16,8 +16,9 @@ from ferrule.core.limits import check_shape
 from ferrule.graph.initializers import first_values
 from ferrule.graph.lowering import result_types
 from ferrule.graph.node import Call, Node
-from ferrule.graph.parameters import Parameter, Weight
+from ferrule.graph.parameters import Parameter
 from ferrule.graph.tensor import Tensor, lengths
+from ferrule.graph.weight import Weight
 from ferrule.ir.value import TensorType
 from ferrule.quantization.array import QuantizedArray
 from ferrule.runtime.guards import Guard, combine

@@ -25,8 +25,8 @@ from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from ferrule.graph.graph import Graph
-    from ferrule.graph.parameters import Weight
     from ferrule.graph.tensor import Tensor
+    from ferrule.graph.weight import Weight
 
 
 def lower_node(node: Node, context: Context, sources: Sequence[Value]) -> tuple[Value, ...]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Never
 import numpy as np
 
 from ferrule.core import dims
-from ferrule.core.arguments import axes_of, axis_of, flag, integer, text
+from ferrule.core.arguments import axes_of, axis_of, dim, flag, integer, text
 from ferrule.core.dims import Dim, Shape, Symbol, Symbolic
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
@@ -284,7 +284,7 @@ def lengths(shape: Any, *, least: int = 0) -> Shape:
     """`shape`, which may be one length, as a tuple of integers and symbolic sizes. A string names an axis."""
     given = shape if isinstance(shape, tuple | list) else [shape]
     items = (Symbol(text("an axis", item)).dim if isinstance(item, str) else item for item in given)
-    return tuple(item if isinstance(item, Symbolic) else integer("a length", item, least=least) for item in items)
+    return tuple(dim("a length", item, least=least) for item in items)
 
 
 def graph_of(*operands: object) -> Graph:

@@ -11,7 +11,6 @@ from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, OutOfRangeError, ShapeError, blaming
 from ferrule.graph.configured import call
-from ferrule.graph.formulas import Formulas
 from ferrule.graph.functions.custom_gradient import each_gradient, fitted
 from ferrule.graph.tensor import lengths
 from ferrule.ir import user
@@ -21,6 +20,7 @@ from ferrule.ir.user import Signature
 from ferrule.ir.value import TensorType, Value
 from ferrule.kernels.access import Unknowns
 from ferrule.kernels.choices import EdgeMode
+from ferrule.kernels.formulas import Formulas
 from ferrule.kernels.multiary import MultiaryKernel, stand_ins
 from ferrule.kernels.operand import Operand
 from ferrule.kernels.properties import Property, at_least, optional

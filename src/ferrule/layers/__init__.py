@@ -9,7 +9,7 @@ from ferrule.layers.arithmetic import (
     Reduction,
     ReductionType,
 )
-from ferrule.layers.attention import Attention, RotaryEmbedding
+from ferrule.layers.attention import Attention
 from ferrule.layers.convolution import Convolution, ConvolutionType
 from ferrule.layers.dropout import Dropout
 from ferrule.layers.embedding import Embedding
@@ -23,12 +23,14 @@ from ferrule.layers.normalization import (
     LayerNormalization,
     RMSNormalization,
 )
+from ferrule.layers.padding import Padding, PaddingType
 from ferrule.layers.pooling import Pooling, PoolingType
 from ferrule.layers.recurrent import LSTM, LSTMResultMode
-from ferrule.layers.resizing import Padding, PaddingType, SampleMode, Upsample
+from ferrule.layers.rotary import RotaryEmbedding
 from ferrule.layers.routing import Gather, Scatter, ScatterReduction, Selection
 from ferrule.layers.sequential import Sequential
 from ferrule.layers.shaping import Concatenation, Reshape, Slice, Split, Transpose
+from ferrule.layers.upsampling import SampleMode, Upsample
 from ferrule.layers.yolo import YOLOLoss
 
 __all__ = [

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule.core.arguments import integer, text
-from ferrule.core.dims import Dim, Symbolic
+from ferrule.core.arguments import dim, integer, text
+from ferrule.core.dims import Dim
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.functions.joining import checked_sections, chunks, concatenate
 from ferrule.graph.layer import ALL_TYPES, Layer
@@ -62,7 +62,7 @@ class Slice(Layer):
     ) -> None:
         super().__init__(name=name)
         self._settings = {
-            key: tuple(n if n is None or isinstance(n, Symbolic) else integer(key, n) for n in _listed(key, ends))
+            key: tuple(None if n is None else dim(key, n) for n in _listed(key, ends))
             for key, ends in {"start": start, "end": end}.items()
         }
         steps = (1,) * len(start) if stride is None else _listed("stride", stride)

@@ -7,8 +7,9 @@ from onnx import NodeProto, SparseTensorProto, TensorProto
 from ferrule.core.arguments import flag
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import FileFormatError, blaming
-from ferrule.graph.parameters import Weight, globs_of
+from ferrule.graph.parameters import globs_of
 from ferrule.graph.tensor import Tensor
+from ferrule.graph.weight import Weight
 from ferrule.onnx.importing import Importer
 from ferrule.onnx.reading import read_array
 from ferrule.onnx.structure import as_text

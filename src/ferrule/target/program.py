@@ -18,6 +18,8 @@ from ferrule.ir.layout import Layout
 ALIGNMENT = 256
 SPLITS = "$splits"
 STATUS_BYTES = 2 * ALIGNMENT
+FAILED_VALUE = ALIGNMENT // 8
+"""Where among the words of the status the value lies that failed a check. The check's number is the first."""
 
 
 def aligned(nbytes: int) -> int:

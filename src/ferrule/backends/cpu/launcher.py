@@ -17,7 +17,7 @@ from ferrule.core.dtypes import DataType, HostArray
 from ferrule.target.backend import Data, DirectCall, Signature
 from ferrule.target.collective import Collective
 from ferrule.target.program import (
-    ALIGNMENT,
+    FAILED_VALUE,
     SPLITS,
     STATUS_BYTES,
     Buffer,
@@ -93,7 +93,7 @@ class LoadedProgram:
             for number, address in enumerate(addresses):
                 table[entries[number]] = address
             run()
-            return status[0], status[ALIGNMENT // 8]
+            return status[0], status[FAILED_VALUE]
 
         return call
 
@@ -194,7 +194,7 @@ class ProgramCall:
     def run(self, inputs: Sequence[Any]) -> tuple[list[Data], int, int]:
         outputs = self._place(inputs)
         self._step.run()
-        return outputs, self._status[0], self._status[ALIGNMENT // 8]
+        return outputs, self._status[0], self._status[FAILED_VALUE]
 
     def time(self, inputs: Sequence[Any], seconds: list[float]) -> tuple[list[Data], int, int]:
         step = unroll(self._loaded.program.step, self._sizes)
@@ -205,7 +205,7 @@ class ProgramCall:
             start = time.perf_counter()
             script.run()
             seconds.append(time.perf_counter() - start)
-        return outputs, self._status[0], self._status[ALIGNMENT // 8]
+        return outputs, self._status[0], self._status[FAILED_VALUE]
 
     def _place(self, inputs: Sequence[HostArray]) -> list[Data]:
         """Point the table at `inputs` and at new arrays for the outputs, which it returns."""

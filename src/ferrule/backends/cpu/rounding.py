@@ -10,11 +10,10 @@ from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.value import TensorType, Value
-from ferrule.lang.math import across_lanes, fma, maximum
+from ferrule.lang.math import ROUNDER, across_lanes, fma, maximum
 
 INT, FLOAT = DataType.INT32, DataType.FLOAT32
 LARGEST = 127
-ROUNDER = 1.5 * 2**23  # A float of this size has no fraction, and the integer added to it is in its low bits.
 ROUNDER_BITS = 0x4B400000
 NEGLIGIBLE = 1e-36  # Below this, LARGEST divided by a block's peak would overflow.
 BLOCKS_IN_TASK = 256

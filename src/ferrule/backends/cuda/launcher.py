@@ -24,7 +24,7 @@ from ferrule.core import dims
 from ferrule.core.dtypes import DataType
 from ferrule.target.backend import Data, DeviceArray, Signature
 from ferrule.target.collective import ALL_REDUCE
-from ferrule.target.program import ALIGNMENT, STATUS_BYTES, Buffer, Launch, Program, Slot, Space, unroll
+from ferrule.target.program import FAILED_VALUE, STATUS_BYTES, Buffer, Launch, Program, Slot, Space, unroll
 
 if TYPE_CHECKING:
     from ferrule.backends.cuda.backend import CudaBackend
@@ -247,7 +247,7 @@ class ProgramCall:
                 outputs.append(DeviceArray(memory.address, shape, dtype, self._loaded.backend.gpu, memory))
         finally:
             checked(cu.cuStreamSynchronize(stream))
-        return outputs, self._loaded.status[0], self._loaded.status[ALIGNMENT // 8]
+        return outputs, self._loaded.status[0], self._loaded.status[FAILED_VALUE]
 
 
 class InPlaceCall:
@@ -275,7 +275,7 @@ class InPlaceCall:
         self._seen[key] = seen
         if len(self._seen) > MOST_REMEMBERED:
             del self._seen[next(iter(self._seen))]
-        return self._loaded.status[0], self._loaded.status[ALIGNMENT // 8]
+        return self._loaded.status[0], self._loaded.status[FAILED_VALUE]
 
     def _run_uncaptured(self, addresses: Sequence[int]) -> None:
         with self._context.capturing.held:

@@ -26,8 +26,8 @@ from ferrule.graph.graph import Path
 from ferrule.graph.initializers import checked
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import Optimizer, Savable, checked_rate
-from ferrule.graph.parameters import Weight
 from ferrule.graph.training.accumulating import Accumulator
+from ferrule.graph.weight import Weight
 from ferrule.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def save(training: TrainingGraph, path: Path, **more: Any) -> None:
     with training._locked():
         with training._team.during("save"):
             training._accumulator.hand_in(training._team)
-        if training._team.place.rank:
+        if training._team.seat.rank:
             return
         description, arrays = describe_graph(training.graph)
         description["training"] = {
@@ -200,7 +200,7 @@ def _take(training: TrainingGraph, slots: list[str], arrays: Arrays, storages: d
     if waiting and values[accumulator.count] < 1:
         raise FileFormatError(f"{PASSES} must be at least 1, but is {values[accumulator.count]}.")
     training._team.agree({"the file's step count": int(values[training._updater.steps])})
-    if training._team.place.rank:  # The file has the sums of all ranks.
+    if training._team.seat.rank:  # The file has the sums of all ranks.
         values = {x: array for x, array in values.items() if x not in map(accumulator.sum_of, reached.values())}
     accumulator.clear()
     for storage, array in values.items():

@@ -16,10 +16,10 @@ from ferrule.graph.files.container import PRIVATE, Arrays
 from ferrule.graph.graph import Graph
 from ferrule.graph.node import Call, Node
 from ferrule.graph.operations import REVIVERS, is_operation
-from ferrule.graph.parameters import Weight
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.setting_types import check_settings
 from ferrule.graph.tensor import Tensor
+from ferrule.graph.weight import Weight
 
 IMPORTED = ("aliases", "literal", "fixed")
 """What only the weights of an imported graph have."""

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     read: Callable[[Room | None], Mapping[str, Any]]
 
 
-class Place(NamedTuple):
+class Seat(NamedTuple):
     """One of `size` ranks that share each batch."""
 
     rank: int = 0
@@ -49,7 +49,7 @@ class Place(NamedTuple):
         return range(*(min(rank, takers) * samples // takers for rank in (self.rank, self.rank + 1)))
 
 
-ALONE = Place()
+ALONE = Seat()
 
 
 def batches_of(
@@ -58,7 +58,7 @@ def batches_of(
     batch_size: int | None,
     *,
     default: int | None = None,
-    place: Place = ALONE,
+    seat: Seat = ALONE,
 ) -> Arrays | Stream:
     """`data` for `inputs`. Arrays are cut to the `default` size if there is no `batch_size`, and each batch
     of them is shared among the ranks."""
@@ -66,7 +66,7 @@ def batches_of(
     if isinstance(data, Mapping):
         if not (size := batch_size or default):
             raise ArgumentError("batch_size is needed to cut the arrays into batches.")
-        return Arrays(data, inputs, size, place)
+        return Arrays(data, inputs, size, seat)
     unnamed = isinstance(data, tuple | list) and len(inputs) > 1 and any(map(_is_array, data))
     if unnamed or _is_array(data) or isinstance(data, str | bytes) or not (_is_iterable(data) or callable(data)):
         raise DataTypeError(
@@ -110,10 +110,10 @@ class Arrays:
     repeatable = True
 
     def __init__(
-        self, data: Mapping[str, Any], inputs: Mapping[str, Tensor], batch_size: int, place: Place = ALONE
+        self, data: Mapping[str, Any], inputs: Mapping[str, Tensor], batch_size: int, seat: Seat = ALONE
     ) -> None:
         check_known(data, inputs)
-        self._place = place
+        self._seat = seat
         given = {name: tensor for name, tensor in inputs.items() if name in data and tensor.ndim}
         self.batch_size, self.axis = batch_size, SampleAxis(given.values())
         self._whole = dict(data)
@@ -129,10 +129,10 @@ class Arrays:
         self.count = math.ceil(self.samples / batch_size)
         for name, tensor in given.items() if self.axis.name is None else ():
             if (
-                min(batch_size, self.samples) != tensor.shape[0] * place.size
-                or self.samples % (tensor.shape[0] * place.size) != 0
+                min(batch_size, self.samples) != tensor.shape[0] * seat.size
+                or self.samples % (tensor.shape[0] * seat.size) != 0
             ):
-                shared = f" among {place.size} ranks" * (place.size > 1)
+                shared = f" among {seat.size} ranks" * (seat.size > 1)
                 raise ShapeError(
                     f"input {name!r} has shape {tensor.shape}, but {self.samples} samples with "
                     f"batch_size={batch_size}{shared} give a batch of another length. "
@@ -144,8 +144,8 @@ class Arrays:
         order = None if seed is None else np.random.default_rng(seed).permutation(self.samples)
         for start in range(skip * self.batch_size, self.samples, self.batch_size):
             samples = min(self.batch_size, self.samples - start)
-            own = self._place.part(samples, self.batch_size)
-            read = own or self._place._replace(rank=0).part(samples, self.batch_size)  # Idle, it needs any to run on.
+            own = self._seat.part(samples, self.batch_size)
+            read = own or self._seat._replace(rank=0).part(samples, self.batch_size)  # Idle, it needs any to run on.
             rows = slice(start + read.start, start + read.stop)
             yield Batch(len(own), partial(self._read, rows if order is None else order[rows]))
 

@@ -1,89 +1,30 @@
-"""The loops of training and evaluation over a whole data set."""
+"""The loop of training over a whole data set."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.core.errors import ArgumentError, FerruleError, ShapeError
+from ferrule.core.errors import ArgumentError, FerruleError
 from ferrule.core.interrupts import Interrupts
 from ferrule.core.progress import Bar, notice
-from ferrule.graph.fitting.batches import BATCH_SIZE, Arrays, DataSet, Stream, batches_of
+from ferrule.graph.fitting.batches import Arrays, DataSet, Stream
 from ferrule.graph.fitting.callbacks import Callback, Progress
+from ferrule.graph.fitting.evaluating import Evaluation
 from ferrule.graph.fitting.history import VALIDATION, History
-from ferrule.graph.fitting.prefetching import Prefetcher
 from ferrule.graph.fitting.resuming import Checkpoint, Means, Position, loader_states, set_loader_states
-from ferrule.graph.tensor import Tensor
+from ferrule.graph.fitting.supply import Supply
 from ferrule.graph.training.drafts import Metrics
-from ferrule.graph.training.team import Feed
 
 if TYPE_CHECKING:
     from ferrule.graph.graph import Path
     from ferrule.graph.training.training import TrainingGraph
-
-T = TypeVar("T")
-
-
-def checked_metrics(training: TrainingGraph, metrics: Mapping[str, Tensor] | None) -> Metrics:
-    given = training._named({} if metrics is None else metrics, "metric")
-    for name, tensor in given.items():
-        if tensor.size != 1:
-            raise ShapeError(f"metric {name!r} must be a scalar, but has shape {tensor.shape}. Reduce it with mean().")
-        if training._outputs.get(name, tensor) is not tensor:
-            raise ArgumentError(f"metric {name!r} has the name of another result. Give it one of its own.")
-    return tuple((name, tensor) for name, tensor in given.items() if name not in training._outputs)
-
-
-class Supply:
-    """The `batches` of `data` as this rank runs them."""
-
-    def __init__(
-        self, training: TrainingGraph, data: DataSet, batch_size: int | None, default: int | None = None
-    ) -> None:
-        self._team = team = training._team
-        self.batches = batches_of(data, training._open_inputs(), batch_size, default=default, place=team.place)
-        self._prefetcher = Prefetcher(training._site.backend, training.graph.inputs)
-        arrays = self.batches if isinstance(self.batches, Arrays) else None
-        team.agree({"the number of samples": arrays.samples, "batch_size": arrays.batch_size} if arrays else {})
-
-    @contextmanager
-    def epoch(
-        self, run: Callable[[Feed], T], number: int, skip: int = 0, seed: Sequence[int] | None = None
-    ) -> Iterator[Iterator[tuple[Callable[[], T], int]]]:
-        """For each batch, what will `run` it, and its number of samples on all ranks."""
-        with closing(self._prefetcher.each(self.batches.each(number, skip, seed))) as batches:
-            yield self._team.in_step(run, batches, self.first)
-
-    def first(self) -> Feed:
-        return next(self.batches.each()).read(None)
-
-
-class Evaluation:
-    """Averages the scalar results over `data`, in inference mode."""
-
-    def __init__(self, training: TrainingGraph, data: DataSet, batch_size: int | None, metrics: Metrics) -> None:
-        self._supply = Supply(training, data, batch_size, BATCH_SIZE)
-        self.batches = self._supply.batches
-        self._run = partial(training._evaluate, metrics=metrics)
-        self._names = [*training._scalars(), *dict(metrics)]
-
-    def __call__(self, epoch: int = 0) -> dict[str, float]:
-        means = Means(self._names)
-        with self._supply.epoch(self._run, epoch) as runs:
-            for run, samples in runs:
-                means.add(run(), samples)
-        return dict(means)
-
-    def rehearse(self) -> None:
-        """Show the faults of the data now, not after an epoch."""
-        if self.batches.repeatable:
-            self._run(self._supply.first())
 
 
 class Fit:
@@ -106,39 +47,42 @@ class Fit:
     ) -> None:
         self._training, self._sources, self._epochs, self._shuffle = training, (data, validation), epochs, shuffle
         self._team = team = training._team
-        self._every, self._callbacks, self._shown = checkpoint_every, callbacks, shown and team.place.rank == 0
+        self._every, self._callbacks, self._shown = checkpoint_every, callbacks, shown and team.seat.rank == 0
         team.agree({"epochs": epochs, "shuffle": shuffle, "checkpoint=": checkpoint is not None})
         self._supply = Supply(training, data, batch_size)
         self._batches = _repeatable(self._supply.batches, epochs)
-        self._names = series = [*training._scalars(), *dict(metrics)]
+        self._names = [*training._scalars(), *dict(metrics)]
         self._step: Callable[[Mapping[str, Any]], Mapping[str, Any]] = training.execute
         if metrics:
             self._step = partial(training._step, request=training._request(), metrics=metrics)
-        self._validate = None
-        if validation is not None:
-            with _validating():
-                size = batch_size if isinstance(validation, Mapping) else None
-                self._validate = Evaluation(training, validation, size, metrics)
-                _repeatable(self._validate.batches, epochs)
-                self._validate.rehearse()
-            series = [*series, *(VALIDATION + name for name in series)]
-            if twice := [name for name in self._names if series.count(name) > 1]:
-                raise ArgumentError(f"metric {twice[0]!r} has the name of a validation series. Give it another.")
+        self._validate = None if validation is None else self._validation(validation, batch_size, metrics)
         if checkpoint is None and checkpoint_every:
             raise ArgumentError("checkpoint_every needs a file to write. Pass checkpoint=.")
-        recipe = {
-            "samples": self._batches.samples,
-            "batch_size": self._batches.batch_size,
-            "shuffle": shuffle,
-            "metrics": self._names,
-            **({"ranks": team.place.size} if isinstance(self._batches, Stream) and team.place.size > 1 else {}),
-        }
-        self._checkpoint = None if checkpoint is None else Checkpoint(training, checkpoint, recipe)
-        self._progress, self._interrupts = (
-            Progress(training, tuple(series), History([])),
-            Interrupts(lasting=team.place.size > 1),
-        )
+        self._checkpoint = None if checkpoint is None else Checkpoint(training, checkpoint, self._recipe())
+        self._progress = Progress(training, self._series(), History([]))
+        self._interrupts = Interrupts(lasting=team.seat.size > 1)
         self._position, self._unsaved = self._start_of_epoch([]), False
+
+    def _validation(self, data: DataSet, batch_size: int | None, metrics: Metrics) -> Evaluation:
+        with _validating():
+            evaluation = Evaluation(self._training, data, batch_size if isinstance(data, Mapping) else None, metrics)
+            _repeatable(evaluation.batches, self._epochs)
+            evaluation.rehearse()
+        return evaluation
+
+    def _series(self) -> tuple[str, ...]:
+        """The names that each epoch adds to the history."""
+        validated = [VALIDATION + name for name in self._names] if self._validate else []
+        if twice := [name for name in self._names if name in validated]:
+            raise ArgumentError(f"metric {twice[0]!r} has the name of a validation series. Give it another.")
+        return (*self._names, *validated)
+
+    def _recipe(self) -> dict[str, Any]:
+        """The settings that must stay as they are if an epoch is to go on from a checkpoint."""
+        batches, ranks = self._batches, self._team.seat.size
+        recipe = {"samples": batches.samples, "batch_size": batches.batch_size, "shuffle": self._shuffle}
+        own_batches = {"ranks": ranks} if isinstance(batches, Stream) and ranks > 1 else {}
+        return {**recipe, "metrics": self._names, **own_batches}
 
     def run(self) -> History:
         progress = self._progress
@@ -176,7 +120,7 @@ class Fit:
             {"whether the checkpoint exists": bool(self._checkpoint and os.path.exists(self._checkpoint.path))}
         )
         if self._checkpoint and (position := self._checkpoint.resume()):
-            set_loader_states(self._sources, position.loader_states[self._team.place.rank :: self._team.place.size])
+            set_loader_states(self._sources, position.loader_states[self._team.seat.rank :: self._team.seat.size])
             if not position.batches:  # What an epoch measures may have changed.
                 position.means = Means(self._names)
             self._position, self._progress.history = position, History(position.records)

@@ -5,12 +5,11 @@ from typing import Any
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType, Number
-from ferrule.core.errors import DataTypeError, ShapeError
+from ferrule.core.errors import ShapeError
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.setting_types import Axes, Length
 from ferrule.ir import elementwise as each
 from ferrule.ir import random, reductions, views
-from ferrule.ir.autodiff import gradients_of_sum, or_zeros
 from ferrule.ir.leaves import Iota, size_of
 from ferrule.ir.matmul import matmul
 from ferrule.ir.quantized import centred_codes
@@ -81,14 +80,6 @@ def _variance(context: Context, x: Value, *, axes: Axes, ddof: int, root: bool, 
     result = each.norm_from_squares(result) if root else result
     result = each.cast(result, x.dtype) if x.dtype.is_float else result
     return result if keepdims else views.squeeze(result, axes)
-
-
-@operation("gradient")
-def _gradient(context: Context, y: Value, *sources: Value) -> tuple[Value, ...]:
-    for value in (y, *sources):
-        if not value.dtype.is_float:
-            raise DataTypeError(f"only floats have gradients, but a tensor is {value.type}.")
-    return tuple(map(or_zeros, gradients_of_sum(y, sources), sources))
 
 
 @operation("size")

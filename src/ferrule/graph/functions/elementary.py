@@ -1,10 +1,9 @@
 """NumPy's functions, on tensors. Operands broadcast, and any but one of them may be a number or an array."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
-from ferrule.graph.tensor import Tensor, apply, apply_many, elementwise, tensor, tensors
+from ferrule.graph.tensor import Tensor, apply, elementwise, tensor, tensors
 
 
 def exp(x: Tensor) -> Tensor:
@@ -204,18 +203,3 @@ def _truths(*operands: Any) -> list[Tensor]:
 def matmul(a: Any, b: Any) -> Tensor:
     """`a @ b`, taking (..., m, k) and (..., k, n) to (..., m, n). The leading axes broadcast."""
     return apply("matmul", *tensors(a, b))
-
-
-@overload
-def gradient(y: Tensor, wrt: Tensor) -> Tensor: ...
-@overload
-def gradient(y: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]: ...
-def gradient(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
-    """The gradient of the sum of `y` with respect to one tensor, or to each in a list.
-
-    Each has the shape of its tensor. It is zero where `y` does not depend on the tensor, and can itself be
-    differentiated.
-    """
-    if isinstance(wrt, Sequence):
-        return list(apply_many("gradient", y, *wrt))
-    return apply_many("gradient", y, wrt)[0]

@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Annotated, Any
 
 from ferrule.core import dims
-from ferrule.core.arguments import integer
+from ferrule.core.arguments import dim, integer
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.errors import ArgumentError, OutOfRangeError
 from ferrule.graph.functions.taking import as_indices
@@ -47,16 +47,12 @@ def _sliced(x: Tensor, items: Sequence[Any]) -> Tensor:
 
 def _setting(item: Any) -> Dim | tuple[Bound, Bound, int]:
     if not isinstance(item, slice):
-        return _position(item)
+        return dim("an index", item)
     step = 1 if item.step is None else integer("a slice's step", item.step)
     if step == 0:
         raise ArgumentError("a slice's step cannot be 0.")
-    start, stop = (None if end is None else _position(end) for end in (item.start, item.stop))
+    start, stop = (None if end is None else dim("an index", end) for end in (item.start, item.stop))
     return start, stop, step
-
-
-def _position(item: Any) -> Dim:
-    return item if isinstance(item, Symbolic) else integer("an index", item)
 
 
 def _from_start(position: Dim, extent: Dim) -> Dim:

@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ferrule.core.arguments import integer
-from ferrule.core.dims import Symbolic
+from ferrule.core.arguments import dim
 from ferrule.core.dtypes import Number
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
 from ferrule.graph.operations import Context, operation
@@ -37,10 +36,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: N
         raise ShapeError(
             f"pad_width is {pad_width}, but must be a size, (before, after), or a pair for each axis of {x.shape}."
         ) from None
-    widths = tuple(
-        tuple(size if isinstance(size, Symbolic) else integer("pad_width", size, least=0) for size in pair)
-        for pair in pairs
-    )
+    widths = tuple(tuple(dim("pad_width", size, least=0) for size in pair) for pair in pairs)
     return apply("pad", x, widths=widths, mode=mode, value=value)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.core import dims
-from ferrule.core.arguments import axes_of, integer
-from ferrule.core.dims import Dim, Symbolic
+from ferrule.core.arguments import axes_of, dim, integer
+from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, ShapeError
 from ferrule.graph.operations import Context, operation
@@ -76,7 +76,7 @@ def roll(x: Tensor, shift: Dim | Sequence[Dim], axis: Axes = None) -> Tensor:
         x, position = along(x, integer("axis", axes[number % len(axes)]))
         distance = shifts[number % len(shifts)]
         if x.shape[position] != 0:
-            cut = -(distance if isinstance(distance, Symbolic) else integer("shift", distance)) % x.shape[position]
+            cut = -dim("shift", distance) % x.shape[position]
             x = apply("rotate", x, cut=cut, axis=position)
     return x
 
@@ -93,9 +93,7 @@ def tile(x: Tensor, reps: Dim | Sequence[Dim]) -> Tensor:
 def repeat(x: Tensor, repeats: Dim, axis: int | None = None) -> Tensor:
     """Each element `repeats` times in a row, along `axis` or in the flattened tensor."""
     x, axis = along(x, axis)
-    return apply(
-        "repeat", x, times=repeats if isinstance(repeats, Symbolic) else integer("repeats", repeats, least=0), axis=axis
-    )
+    return apply("repeat", x, times=dim("repeats", repeats, least=0), axis=axis)
 
 
 def tril(x: Tensor, k: Dim = 0) -> Tensor:
@@ -134,7 +132,7 @@ def _diagonals(x: Tensor, k: Dim) -> Tensor:
     if tensor(x).ndim < 2:
         raise ShapeError(f"a triangle needs at least two axes, but the shape is {x.shape}.")
     rows, columns = (x.graph.arange(length) for length in x.shape[-2:])
-    return columns - (rows[:, None] + (k if isinstance(k, Symbolic) else integer("k", k)))
+    return columns - (rows[:, None] + dim("k", k))
 
 
 @operation("broadcast")

@@ -17,15 +17,16 @@ from ferrule.graph.graph import Graph
 from ferrule.graph.ledger import StateDeclaration
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.node import Node
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.feeds import Feeds
 from ferrule.graph.running.links import Links
 from ferrule.graph.running.options import CompilationOption, Option, Options, chosen
 from ferrule.graph.running.routine import Draft, Inputs, Observed, Outcome, Routine
 from ferrule.graph.tensor import Tensor
+from ferrule.graph.weight import Weight
+from ferrule.runtime.array import Array
 from ferrule.runtime.device import Device, Share, as_device, backend_of
 from ferrule.runtime.feeding import Feeder
-from ferrule.runtime.guards import Guard, combine
+from ferrule.runtime.guards import Guard, Queue, combine
 from ferrule.runtime.plan import Site
 from ferrule.runtime.storage import Storage
 
@@ -68,6 +69,9 @@ class Deployment:
         self._changes_seen, self._premises = -1, list[object]()
         self._made: dict[Hashable, Routine] = {}
         self._compiled_sizes: list[Mapping[str, int]] = []
+        self._queue = Queue()
+        self._observed: dict[Observed, Array] = {}
+        self._layer_profile: dict[str, float] = {}
         self._plain: Callable[[Inputs], Outcome] | None = None
         """What runs the main routine, while a call of it is all that `execute` has to do."""
 

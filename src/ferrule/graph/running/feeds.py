@@ -10,9 +10,9 @@ import numpy as np
 from ferrule.core.dtypes import DataType, convert_losslessly
 from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError, FerruleError, blaming, listing
 from ferrule.graph.graph import Graph
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Inputs, by_name, check_known
 from ferrule.graph.tensor import Tensor
+from ferrule.graph.weight import Weight
 from ferrule.runtime.executable import sizes_of
 from ferrule.runtime.feeding import Feeder, host_array
 from ferrule.runtime.storage import Storage

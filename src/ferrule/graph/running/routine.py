@@ -8,8 +8,8 @@ from ferrule.core import dims
 from ferrule.core.arguments import integer
 from ferrule.core.errors import DataTypeError, FerruleError, UnknownNameError, blaming, listing, one
 from ferrule.graph.lowering import Lowering
-from ferrule.graph.parameters import Weight
 from ferrule.graph.tensor import Tensor
+from ferrule.graph.weight import Weight
 from ferrule.ir.function import Function, Pause
 from ferrule.ir.numerics import check_numbers
 from ferrule.ir.value import Value

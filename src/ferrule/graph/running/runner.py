@@ -8,9 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ferrule.core.errors import ArgumentError, CallOrderError, DataTypeError
-from ferrule.core.precision import Precision
-from ferrule.graph.graph import Graph
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.deployment import Deployment
 from ferrule.graph.running.links import joints
 from ferrule.graph.running.options import CompilationOption, ExecutionOption, Options
@@ -18,9 +15,9 @@ from ferrule.graph.running.requests import Buffers, Request, seconds_by_layer
 from ferrule.graph.running.routine import Draft, Inputs, Observed, Outcome, Routine, by_name, named
 from ferrule.graph.running.submitting import CompletionHandler, Results, Submitted, complete
 from ferrule.graph.tensor import Tensor
+from ferrule.graph.weight import Weight
 from ferrule.runtime.array import Array
-from ferrule.runtime.device import Device
-from ferrule.runtime.guards import Queue, Turn, combine
+from ferrule.runtime.guards import Turn, combine
 
 if TYPE_CHECKING:
     from ferrule.graph.layer import Layer
@@ -33,19 +30,6 @@ PLAIN = frozenset(
 
 class Runner(Deployment):
     """Runs a graph's routines with inputs by name, at once or in a queue."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        device: Device | str,
-        threads: int | None,
-        precision: Precision | str | None,
-        options: Options,
-    ) -> None:
-        super().__init__(graph, device, threads, precision, options)
-        self._queue = Queue()
-        self._observed: dict[Observed, Array] = {}
-        self._layer_profile: dict[str, float] = {}
 
     @property
     def device_memory_size(self) -> int:

@@ -11,7 +11,8 @@ from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError, UnknownNameError, blaming, listing, one
 from ferrule.core.recent import remember
 from ferrule.graph.graph import Graph
-from ferrule.graph.parameters import Parameter, Weight
+from ferrule.graph.parameters import Parameter
+from ferrule.graph.weight import Weight
 from ferrule.ir.elementwise import cast, where
 from ferrule.ir.function import Function
 from ferrule.ir.leaves import Input, State

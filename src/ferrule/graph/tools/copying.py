@@ -15,9 +15,9 @@ from ferrule.graph.descriptors import TensorDescriptor
 from ferrule.graph.graph import Graph
 from ferrule.graph.layer import Layer
 from ferrule.graph.node import Call, Node, nodes_that_run
-from ferrule.graph.parameters import Weight
 from ferrule.graph.recorded import RecordedLayer, kind_of, label_of
 from ferrule.graph.tensor import Tensor, apply, graph_of, tensors
+from ferrule.graph.weight import Weight
 
 
 class _Replay:

@@ -6,9 +6,9 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray, working_type
 from ferrule.graph.lowering import Lowering
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Draft
 from ferrule.graph.training.team import Alone
+from ferrule.graph.weight import Weight
 from ferrule.ir.autodiff import or_zeros
 from ferrule.ir.elementwise import cast, maximum
 from ferrule.ir.value import Value, originating
@@ -44,9 +44,9 @@ class Accumulator:
 
     def hand_in(self, team: Alone) -> None:
         """Move the sums of all ranks to rank 0, whose state then stands for them all."""
-        for storage in map(self.sum_of, (self.reached or {}).values()) if team.place.size > 1 else ():
+        for storage in map(self.sum_of, (self.reached or {}).values()) if team.seat.size > 1 else ():
             total = team.add_up(storage.read())
-            storage.write(np.zeros((), total.dtype) if team.place.rank else total)
+            storage.write(np.zeros((), total.dtype) if team.seat.rank else total)
 
     def clear(self) -> None:
         for storage in (self.count, *self._sums.values()):

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.options import CompilationOption
 from ferrule.graph.running.routine import Draft, Observed, SecondHalf
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.training.halves import Seeds, lower_seeds, pause, seed_inputs
 from ferrule.graph.training.scaling import all_finite, guard_statistics
+from ferrule.graph.weight import Weight
 from ferrule.ir.autodiff import backpropagate, or_zeros
 from ferrule.ir.collectives import CheckRanks
 from ferrule.ir.elementwise import cast

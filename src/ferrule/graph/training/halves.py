@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ferrule.core.errors import ArgumentError, CallOrderError, ShapeError, blaming, listing
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Draft, Outcome, Routine, SecondHalf
+from ferrule.graph.weight import Weight
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.leaves import Input
 from ferrule.ir.value import Value, ancestry

@@ -20,7 +20,7 @@ from ferrule.graph.graph import Graph
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import Optimizer
-from ferrule.graph.parameters import Parameter, Selection, Weight, as_globs
+from ferrule.graph.parameters import Parameter, Selection, as_globs
 from ferrule.graph.running.options import ExecutionOption, Options
 from ferrule.graph.running.requests import Request
 from ferrule.graph.running.routine import Inputs, Observed, Outcome, Routine, by_name, named
@@ -32,6 +32,7 @@ from ferrule.graph.training.halves import Forward, Seeds, seed_inputs
 from ferrule.graph.training.recomputing import Blocks, Recomputation
 from ferrule.graph.training.team import team_of
 from ferrule.graph.training.updating import Updater
+from ferrule.graph.weight import Weight
 from ferrule.runtime.array import Array
 from ferrule.runtime.communicator import Communicator, Topics
 from ferrule.runtime.device import Device

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from ferrule.core.dtypes import DataType, working_type
 from ferrule.core.errors import ShapeError
 from ferrule.graph.lowering import Lowering
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Draft
 from ferrule.graph.training.samples import Samples
 from ferrule.graph.training.whole_batch import Scalars
+from ferrule.graph.weight import Weight
 from ferrule.ir import elementwise as each
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.collectives import CheckRanks, all_reduce

@@ -11,12 +11,12 @@ import numpy as np
 
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import ArgumentError, DataTypeError
-from ferrule.graph.fitting.batches import ALONE, Place
+from ferrule.graph.fitting.batches import ALONE, Seat
 from ferrule.graph.fitting.prefetching import Ready
 from ferrule.graph.lowering import Lowering
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Draft
 from ferrule.graph.training import sums
+from ferrule.graph.weight import Weight
 from ferrule.ir.value import Value
 from ferrule.quantization.array import QuantizedArray, from_description
 from ferrule.runtime.communicator import NO_TOPICS, Communicator, Topics
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 class Alone:
     communicator: Communicator | None = None
-    place = ALONE
+    seat = ALONE
     rank: Storage | None = None
     """What gives each rank its own random numbers."""
 
@@ -92,7 +92,7 @@ class Team(Alone):
         if not isinstance(communicator, Communicator):
             raise DataTypeError(f"communicator must come from fr.distributed.init(), but is {communicator!r}.")
         self.communicator, self._collective = communicator, communicator._collective
-        self.place = Place(communicator.rank, communicator.size)
+        self.seat = Seat(communicator.rank, communicator.size)
         guard = communicator._guard
         self.rank = Storage((), DataType.UINT64, np.array(communicator.rank, np.uint64).view, guard)
         self._counts = Storage((), DataType.BOOL, np.array(True).view, guard)
@@ -122,12 +122,12 @@ class Team(Alone):
         site.wrap = partial(joint, self.communicator)
 
     def follow(self, weights: Mapping[str, Weight], storages: Iterable[Storage] = ()) -> None:
-        leads, broadcast = self.place.rank == 0, self._collective.broadcast
+        leads, broadcast = self.seat.rank == 0, self._collective.broadcast
         described = {
             f"the parameter {name!r}": f"{x.storage.dtype}{list(x.storage.shape)}" for name, x in weights.items()
         }
         with self.communicator._exchanging(described):
-            for weight in weights.values() if self.place.size > 1 else ():
+            for weight in weights.values() if self.seat.size > 1 else ():
                 values = broadcast(_plain(weight.read()) if leads else None)
                 if values is not None and not leads:
                     weight.write(from_description(*values) if isinstance(values, tuple) else values)
@@ -153,7 +153,7 @@ class Team(Alone):
             self._counts.overwrite(np.array(True))
 
     def pool_forward(self, draft: Draft) -> None:
-        sums.of_forward(draft, draft.lowering.state(self._counts), self.place.size)
+        sums.of_forward(draft, draft.lowering.state(self._counts), self.seat.size)
 
     def pool_backward(self, draft: Draft, gradients: Gradients, grid: Grid) -> Gradients:
         return sums.of_backward(draft, gradients, grid)
@@ -162,7 +162,7 @@ class Team(Alone):
         return sums.of_gradients(gradients)
 
     def pool_update(self, lowering: Lowering, known: Iterable[Value]) -> None:
-        sums.of_update(lowering, known, self.place.size)
+        sums.of_update(lowering, known, self.seat.size)
 
     def everywhere(self, condition: Value) -> Value:
         return sums.on_all_ranks(condition)

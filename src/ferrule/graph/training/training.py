@@ -15,9 +15,10 @@ from ferrule.core.errors import (
 )
 from ferrule.core.precision import Precision
 from ferrule.graph.files import checkpoints
-from ferrule.graph.fitting import fitting
 from ferrule.graph.fitting.batches import DataSet
 from ferrule.graph.fitting.callbacks import Callback, Progress, as_callbacks
+from ferrule.graph.fitting.evaluating import Evaluation, checked_metrics
+from ferrule.graph.fitting.fitting import Fit
 from ferrule.graph.fitting.history import History
 from ferrule.graph.graph import Path
 from ferrule.graph.named import Named
@@ -187,7 +188,7 @@ class TrainingGraph(OptimizerControls):
         `data` is as for `fit`. Arrays are cut into batches of 256 unless `batch_size` says otherwise.
         """
         with self._team.during("evaluate"):
-            return fitting.Evaluation(self, data, batch_size, fitting.checked_metrics(self, metrics))()
+            return Evaluation(self, data, batch_size, checked_metrics(self, metrics))()
 
     def fit(
         self,
@@ -222,14 +223,14 @@ class TrainingGraph(OptimizerControls):
         check_options("fit", self._request())
         every = None if checkpoint_every is None else integer("checkpoint_every", checkpoint_every, least=1)
         with self._team.during("fit"):
-            return fitting.Fit(
+            return Fit(
                 self,
                 data,
                 validation,
                 epochs=integer("epochs", epochs, least=0),
                 batch_size=batch_size,
                 shuffle=flag("shuffle", shuffle),
-                metrics=fitting.checked_metrics(self, metrics),
+                metrics=checked_metrics(self, metrics),
                 checkpoint=checkpoint,
                 checkpoint_every=every,
                 callbacks=as_callbacks(callbacks),

@@ -14,10 +14,10 @@ from ferrule.graph.initializers import checked
 from ferrule.graph.lowering import Lowering
 from ferrule.graph.named import Named
 from ferrule.graph.optimizer import LearningRate, Optimizer, Step, checked_rate
-from ferrule.graph.parameters import Weight
 from ferrule.graph.running.routine import Inputs, Outcome, Routine
 from ferrule.graph.tensor import Tensor
 from ferrule.graph.training.scaling import LossScale
+from ferrule.graph.weight import Weight
 from ferrule.ir.elementwise import where
 from ferrule.ir.value import Value, originating
 from ferrule.runtime.storage import Storage, zeros

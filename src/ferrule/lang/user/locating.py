@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from ferrule.core import dims
-from ferrule.core.arguments import integer
+from ferrule.core.arguments import dim, integer
 from ferrule.core.dims import Symbolic
 from ferrule.core.dtypes import DataType, limits
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError
@@ -22,8 +22,8 @@ Index = Value | int
 def ceildiv(n: Any, m: Any) -> Any:
     """The ceiling of `n / m`, for `n >= 0` and `m > 0`, in their type. It does not overflow near that type's limit."""
     if not isinstance(n, Value) and not isinstance(m, Value):
-        n = n if isinstance(n, Symbolic) else integer("n", n, least=0)
-        return dims.ceildiv(n, m if isinstance(m, Symbolic) else integer("m", m, least=1))
+        n = dim("n", n, least=0)
+        return dims.ceildiv(n, dim("m", m, least=1))
     quotient = n // m
     if not quotient.dtype.is_integer:
         raise DataTypeError(f"ceildiv takes integers, but got {quotient.dtype}.")

@@ -1,4 +1,4 @@
-"""Layers that change the lengths of spatial axes: upsampling and padding."""
+"""Upsampling."""
 
 from collections.abc import Sequence
 from enum import auto
@@ -6,20 +6,18 @@ from fractions import Fraction
 from typing import Annotated, Any
 
 from ferrule.core import dims
-from ferrule.core.arguments import Choice, flag, integer, number
-from ferrule.core.dims import Dim, Symbolic
-from ferrule.core.dtypes import Number
+from ferrule.core.arguments import Choice, dim, flag, number
+from ferrule.core.dims import Dim
 from ferrule.core.errors import ArgumentError, ShapeError
-from ferrule.graph.functions.padding import fill_number
-from ferrule.graph.layer import ALL_TYPES, Layer
+from ferrule.graph.layer import Layer
 from ferrule.graph.operations import Context, operation
 from ferrule.graph.setting_types import Length
-from ferrule.graph.tensor import Tensor, apply, tensor
+from ferrule.graph.tensor import Tensor, apply
 from ferrule.ir.elementwise import cast
 from ferrule.ir.resampling import Interpolate, Sampling, repeat
 from ferrule.ir.value import Requirement, Value
 from ferrule.ir.views import require
-from ferrule.layers.sliding import checked_padding, spatial_axes
+from ferrule.layers.sliding import spatial_axes
 from ferrule.layers.sources import floats
 
 Scale = Annotated[float, lambda scale, rank: scale > 0]
@@ -53,7 +51,7 @@ class Upsample(Layer):
         if (size is None) == (scale is None):
             raise ArgumentError("it takes either size or scale.")
         self._settings = {
-            "size": _each(size, lambda n: n if isinstance(n, Symbolic) else integer("size", n, least=1)),
+            "size": _each(size, lambda n: dim("size", n, least=1)),
             "scale": _each(scale, lambda factor: number("scale", factor, least=1 / FINEST_SCALE)),
             "mode": SampleMode(mode),
             "align_corners": flag("align_corners", align_corners),
@@ -108,56 +106,3 @@ def _upsample(
         else:  # Linear sampling lines up the centres of the elements, and nearest sampling their starts.
             x = Interpolate(axis, Sampling(extent, count, 2 * down, down - up if linear else 0, 2 * up), linear)(x)
     return cast(x, dtype)
-
-
-class PaddingType(Choice):
-    """What `Padding` adds. Each member shows 1 2 3, padded by 2."""
-
-    ZERO = auto()
-    """0 0 1 2 3 0 0"""
-    CONSTANT = auto()
-    """v v 1 2 3 v v"""
-    REFLECT = auto()
-    """3 2 1 2 3 2 1"""
-    SYMMETRIC = auto()
-    """2 1 1 2 3 3 2"""
-
-
-class Padding(Layer):
-    """Lengthens axes at both ends. `padding` has (before, after), or one size for both, for each of the last axes
-    in their own order; a single size pads all spatial axes of (batch, channels, ...). `value` fills a "constant".
-    """
-
-    _source_types = ALL_TYPES
-
-    def __init__(
-        self,
-        type: PaddingType | str,
-        padding: int | Sequence[int | Sequence[int]],
-        *,
-        value: Number = 0,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name=name)
-        if isinstance(padding, str):
-            raise ArgumentError(f"padding must be sizes, but is {padding!r}.")
-        self._settings = {
-            "type": PaddingType(type),
-            "padding": checked_padding(padding),
-            "value": fill_number("value", value),
-        }
-        if value != 0 and type != PaddingType.CONSTANT:
-            raise ArgumentError(f"value has no effect on {type} padding. It is for type 'constant'.")
-
-    def forward(self, x: Tensor) -> Tensor:
-        x, kind, padding = tensor(x), self._settings["type"], self._settings["padding"]
-        items = padding if isinstance(padding, tuple) else (padding,) * spatial_axes(x.shape)
-        if len(items) > x.ndim:
-            raise ShapeError(
-                f"padding is {padding}, but the input {x.shape} has only {x.ndim} axes. Give (before, after) for each."
-            )
-        widths = tuple(
-            item if isinstance(item, tuple) else (item, item) for item in (0,) * (x.ndim - len(items)) + items
-        )
-        mode = "constant" if kind is PaddingType.ZERO else kind.value
-        return apply("pad", x, widths=widths, mode=mode, value=self._settings["value"])
