@@ -1,6 +1,7 @@
 """Fixtures: a private cache, and the devices and targets that tests run on."""
 
 import re
+import signal
 from collections import Counter
 from dataclasses import replace
 
@@ -31,6 +32,7 @@ CPU_TARGETS = _cpu_targets()
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore Ctrl-C.
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "slow: left to `make test-slow`, as it downloads a model or repeats much")
     config.addinivalue_line("markers", "thinned(n, always): a CPU target that is not the best runs every n-th row")

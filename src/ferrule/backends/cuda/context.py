@@ -18,13 +18,18 @@ KEPT_BYTES = 2**28  # Freed memory that the pool keeps, so that each run's resul
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The last value of a call of the driver, whose first is its status."""
-    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # It does not say how much it wanted.
-        status, free, _ = cu.cuMemGetInfo()
-        left = "" if status else f" The GPU has {free:,} bytes free."
-        raise OutOfMemoryError(f"the CUDA driver has run out of memory for its own use.{left}")
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise exhausted("the CUDA driver")
     if result[0]:
         raise DeviceError(f"the CUDA driver reports {result[0].name}.")
     return result[-1]
+
+
+def exhausted(culprit: str) -> OutOfMemoryError:
+    """Neither the driver nor a library says how much it wanted."""
+    status, free, _ = cu.cuMemGetInfo()
+    left = "" if status else f" The GPU has {free:,} bytes free."
+    return OutOfMemoryError(f"{culprit} has run out of memory for its own use.{left}")
 
 
 def load_library(name: str) -> ctypes.CDLL:

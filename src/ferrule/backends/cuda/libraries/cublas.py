@@ -9,7 +9,7 @@ from typing import Any
 from weakref import finalize
 
 from ferrule.backends.cuda.capture import CapturedGraph, in_a_row
-from ferrule.backends.cuda.context import Context, load_library
+from ferrule.backends.cuda.context import Context, exhausted, load_library
 from ferrule.core.errors import DeviceError
 from ferrule.target.program import ALIGNMENT
 
@@ -20,13 +20,12 @@ EPILOGUE, BIAS_POINTER, ADD_BIAS = 7, 8, 4
 BATCH_COUNT, BATCH_STRIDE = 5, 6
 WORKSPACE_BYTES, ALIGNMENTS = 1, (5, 6, 7, 8)
 REDUCTIONS, IN_COMPUTE_TYPE = 3, 2  # How the parts of a split sum may be added up.
+ALLOCATION_FAILED = 3
 MOST_PRODUCTS = 1024
 # For a small product the library's first guess can take twice the time of its best, so its guesses are timed.
 GUESSES, REPEATS = 12, 8
-LARGE, GUESSES_IF_LARGE = (
-    2**31,
-    4,
-)  # Multiply-adds from which it is at most a tenth off, and one run is long enough to time.
+LARGE = 2**31  # Multiply-adds from which it is at most a tenth off, and one run is long enough to time.
+GUESSES_IF_LARGE = 4
 
 
 class _Heuristic(ctypes.Structure):
@@ -46,7 +45,10 @@ class Cublas:
         self._product = lru_cache(MOST_PRODUCTS)(_Product)
 
     def call(self, function: str, *arguments: object) -> None:
-        if status := getattr(self._library, f"cublasLt{function}")(*arguments):
+        status = getattr(self._library, f"cublasLt{function}")(*arguments)
+        if status == ALLOCATION_FAILED:
+            raise exhausted("cuBLASLt")
+        if status:
             raise DeviceError(f"cublasLt{function} failed with status {status}.")
 
     def create(self, owner: object, kind: str, arguments: Sequence[object], attributes: dict[int, Any]) -> c_void_p:

@@ -1,13 +1,14 @@
 """What calls of cuDNN have in common: a graph for each set of sizes, and the plan that runs it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ferrule.backends.cuda.context import Context, load_library
+from ferrule.backends.cuda.context import Context, exhausted, load_library
 from ferrule.backends.cuda.install import PACKAGES
-from ferrule.core.errors import DeviceError
+from ferrule.core.errors import DeviceError, FerruleError
 
 MOST_PLANS = 512
 TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "int32": "INT32"}
@@ -16,9 +17,21 @@ Argument = tuple[Any, int, int]
 """A tensor of a graph, the number of the launch's buffer that holds it, and how many bytes into that it starts."""
 
 
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """cuDNN's Python package raises a plain `RuntimeError` for whatever fails."""
+    try:
+        yield
+    except FerruleError:
+        raise
+    except RuntimeError as error:
+        raise exhausted("cuDNN") if "ALLOC" in str(error) else DeviceError(f"cuDNN failed: {error}") from error
+
+
 class Cudnn:
     """It sums in float32, and never rounds float32 to TF32 unless it is told to."""
 
+    @_reporting()
     def __init__(self, context: Context) -> None:
         for name in ("cudart", "nvrtc", "cublasLt", "cudnn"):  # Else it might take the system's own versions.
             load_library(name)
@@ -43,8 +56,9 @@ class Cudnn:
         """What queues the work of a launch on the stream."""
         graph, arguments = self._graph(tuple(sizes), workspace_bytes, json.dumps(settings))
         pointers = {tensor: addresses[number] + start for tensor, number, start in arguments}
-        return lambda: graph.execute(pointers, addresses[-1], handle=self._handle)
+        return _reporting()(lambda: graph.execute(pointers, addresses[-1], handle=self._handle))
 
+    @_reporting()
     def _build(self, sizes: tuple[int, ...], workspace_bytes: int, text: str) -> tuple[Any, list[Argument]]:
         cudnn, settings, single = self._cudnn, json.loads(text), self.data_type("float32")
         graph = cudnn.pygraph(
