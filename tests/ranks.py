@@ -347,6 +347,9 @@ def loss_scaling():
     before, scale, batch = digest(ours), ours.loss_scale, mine(samples(11))
     ours.execute(on_last_rank(batch, x=np.full_like(batch["x"], np.inf)))
     assert (digest(ours), ours.step_count, ours.loss_scale) == (before, single.step_count, scale / 2)
+    ours.accumulate(on_last_rank(batch, x=np.full_like(batch["x"], np.inf)))
+    ours.update()
+    assert (digest(ours), ours.step_count, ours.loss_scale) == (before, single.step_count, scale / 4)
 
 
 @scenario
@@ -449,6 +452,25 @@ def fit_stops_and_resumes():
     (resumed, its_history), (straight, history) = fit(checkpoint=path), fit()
     assert_matches(resumed, straight, 0 if device == "cpu" else 1e-5)
     assert_near(its_history, history, 0 if device == "cpu" else 1e-5)
+
+
+@scenario
+def fit_stops_early_and_keeps_the_best():
+    def fit(training, name, epochs, **settings):
+        callbacks = [fr.EarlyStopping(patience=2), fr.SaveBest(folder / name)]
+        wrong = samples(5, 1) | {"y": np.zeros(5, int)}
+        return training.fit(
+            samples(37), epochs=epochs, batch_size=8, validation=wrong, callbacks=callbacks, progress=False, **settings
+        )
+
+    ours, single = pair()
+    fit(joint(), "best", 1, checkpoint=folder / "early")
+    history = fit(ours, "best", 20, checkpoint=folder / "early")
+    assert_near(history, fit(single, f"best{world.rank}", 20), 1e-4)
+    assert len(history["loss"]) < 20
+    ours.restore(folder / "best")
+    single.restore(folder / f"best{world.rank}")
+    assert_matches(ours, single)
 
 
 @scenario

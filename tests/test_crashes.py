@@ -116,7 +116,7 @@ def test_a_save_keeps_permissions_and_links_and_replaces_only_files(tmp_path):
         graph.save(pipe)
     assert pipe.is_fifo()
     (loop := tmp_path / "loop").symlink_to(loop)
-    for use in (graph.save, fr.Graph.load, fr.onnx.load):
+    for use in (graph.save, fr.Graph.load, fr.onnx.load, lambda path: fr.onnx.save(graph, path)):
         with pytest.raises(fr.FileAccessError, match="symbolic links"):
             use(loop)
 

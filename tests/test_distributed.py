@@ -134,6 +134,20 @@ def test_a_rank_that_dies_ends_the_job(death, message):
 
 
 @needs_mpi
+def test_a_rank_that_cannot_join_its_device_ends_the_job():
+    """The others wait inside the device's library then, as they would in NCCL."""
+    code = """
+import time, ferrule as fr
+from ferrule.backends.cpu.backend import CpuBackend
+world, graph = fr.distributed.init(), fr.Graph()
+CpuBackend.join = lambda *_: time.sleep(3600) if world.rank == 0 else 1 / 0
+fr.TrainingGraph(graph, graph.parameter("w", ()), device="cpu", communicator=world)
+"""
+    status, output = launch(2, "-c", code)
+    assert status != 0 and "ZeroDivisionError" in output, output
+
+
+@needs_mpi
 def test_a_forked_child_may_end_as_programs_do():
     status, output = launch(2, "-c", DYING.format(death="os.waitpid(os.fork() or sys.exit(0), 0)"))
     assert (status, output.count("went on")) == (0, 2), output

@@ -12,11 +12,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from interface import MODULES, ROOT
 
-ROOT = Path(__file__).parent.parent
 SOURCES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py")}
-REFERENCE = "".join(page.read_text(encoding="utf-8") for page in sorted((ROOT / "docs/reference").glob("*.md")))
-MODULES = re.findall(r"^::: (\S+)", REFERENCE, re.MULTILINE)
 
 
 @cache

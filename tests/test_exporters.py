@@ -156,12 +156,7 @@ def test_new_lengths_in_a_bucket_compile_nothing_and_take_no_memory(exported, mo
     try:
         for length in range(257, 512):
             inference.execute(batch(length, 1))
-            if length in (
-                385,
-                427,
-                469,
-                511,
-            ):  # By the first, each new size takes the place of an old one in the table.
+            if length in range(385, 512, 42):  # By the first, each new size takes the place of an old one.
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
     finally:

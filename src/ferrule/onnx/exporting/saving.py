@@ -12,7 +12,7 @@ import onnx
 from onnx.serialization import registry
 
 from ferrule.core.errors import ArgumentError, DataTypeError, FerruleError, one
-from ferrule.core.files import accessing, replacing
+from ferrule.core.files import accessing, real_path, replacing
 from ferrule.graph.graph import Graph
 from ferrule.onnx.exporting.interface import interface_of
 from ferrule.onnx.exporting.pipeline import as_operators
@@ -44,7 +44,7 @@ def save(graph: Graph, path: str | PathLike[str]) -> None:
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the name {error.object!r} is not valid Unicode, as names in ONNX are.") from None
         with accessing(path) as target:
-            _write(writer.model, writer.unfilled, target.resolve(), format_of(target))
+            _write(writer.model, writer.unfilled, real_path(target), format_of(target))
 
 
 def _write(model: onnx.ModelProto, tensors: Sequence[Unfilled], path: Path, format: str) -> None:
