@@ -25,7 +25,14 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 MACHINERY = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__del__")
 MADE_BY_FERRULE = (
     *(fr.Tensor, fr.Parameter, fr.Parameters, fr.Array, fr.QuantizedArray, fr.History, fr.Progress),
-    *(fr.OptimizerDeviceData, fr.distributed.Communicator, fr.lang.Tracer, fr.lang.Value, fr.lang.Variable, fr.lang.View),
+    *(
+        fr.OptimizerDeviceData,
+        fr.distributed.Communicator,
+        fr.lang.Tracer,
+        fr.lang.Value,
+        fr.lang.Variable,
+        fr.lang.View,
+    ),
 )
 """Their constructors may change, as docs/reference.md says."""
 

@@ -39,6 +39,12 @@ def test_error_in_units_of_the_last_place(name, target):
     assert errors.max() <= LIMITS[name], x[ordinary][errors.argmax()]
 
 
+def test_sigmoid_keeps_the_digits_of_every_normal_result(target):
+    x = floats()
+    actual, exact = evaluate(fr.layers.Activation("sigmoid"), x, device=target), torch.tensor(x).double().sigmoid()
+    np.testing.assert_allclose(actual, exact, rtol=3e-7, atol=2.0**-127)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on the NaNs and overflows that are being tested.
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_conversions_are_exact(dtype, target):

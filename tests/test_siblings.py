@@ -45,6 +45,19 @@ def test_products_that_go_on_differently_keep_their_epilogues(settings):
     assert run(attending(**settings), "cpu")[1] == products + attention + transposition
 
 
+def test_weights_that_another_program_updates_are_not_joined_in_every_run(monkeypatch):
+    def launches():
+        graph = attending()
+        training = fr.TrainingGraph(graph, graph.outputs["y"].sum(), fr.optimizers.SGD(0.1), device="cpu")
+        training.accumulate({"x": X})
+        (ran,) = filter(None, (routine.executable._current for routine in training._made.values()))
+        return [launch.routine for launch in ran.plan.program.step]
+
+    usual = launches()
+    monkeypatch.setenv("FERRULE_DISABLE", "merge")
+    assert usual == launches()
+
+
 def test_merged_weights_follow_a_write(device):
     graph = attending()
     inference = fr.InferenceGraph(graph, device=device)

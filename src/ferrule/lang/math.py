@@ -216,6 +216,7 @@ def decay(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
+    """In float32, a result below 4.2e-39 is 0."""
     return 1.0 / (1.0 + (decay(-(x < -89.0).select(-89.0, x)) if x.dtype is DataType.FLOAT32 else exp(-x)))
 
 

@@ -11,7 +11,7 @@ from ferrule.target.backend import Grid
 
 LONGEST_RUN = 2**15  # Terms added one after another. Rounding errors grow with the run, however many tasks.
 SHORTEST_RUN = 16  # Below this, writing the partial results costs as much as the tasks gain.
-ROW_SHARERS = 2
+ROW_SHARERS = 2  # The most `Grid.sharers` for a sum down whole rows.
 
 
 def split_reductions(function: Function, grid: Grid) -> Function:
