@@ -129,6 +129,34 @@ atexit.register(lambda: print(total(5)))
     assert output_of(start_python(code)).split() == ["0", "0", "0", "1"]
 
 
+@linux_only
+def test_a_forked_child_compiles_wherever_another_thread_was_in_its_own_compilation(empty_cache):
+    """That thread stops for a fork in each property that is worked out once, where Python 3.11 would hold a lock."""
+    code = """
+places, forking, forked = set(), threading.Semaphore(0), threading.Semaphore(0)
+
+def pause(frame, event, argument):
+    if event == "call" and frame.f_back.f_code.co_name == "__get__" and frame.f_code not in places and len(places) < 6:
+        places.add(frame.f_code)
+        forking.release()
+        forked.acquire()
+
+def compile_one():
+    sys.setprofile(pause)
+    function_of(lambda x: 3 * x, ("n",), "cpu")(x[0])
+
+threading.Thread(target=compile_one, daemon=True).start()
+for number in range(6):
+    assert forking.acquire(timeout=60)
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(function_of(lambda x: x + number, ("m",), "cpu")([1]).item() != number + 1)
+    print(os.waitpid(child, 0)[1])
+    forked.release()
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")).split() == ["0"] * 6
+
+
 @pytest.mark.gpu
 def test_a_forked_child_cannot_use_the_gpu():
     code = """

@@ -12,10 +12,11 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
+from ferrule.core.cached import cached_property
 from ferrule.core.errors import DataTypeError, ShapeError
 from ferrule.core.limits import MOST_FACTORS
 

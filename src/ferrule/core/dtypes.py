@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes  # It also teaches NumPy names such as "bfloat16".
@@ -11,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ferrule.core.arguments import Choice
+from ferrule.core.cached import cached_property
 from ferrule.core.errors import DataTypeError, listing
 
 HostArray = npt.NDArray[Any]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
 from ferrule.core.arguments import flag, text
+from ferrule.core.cached import cached_property
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, ShapeError, blaming

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import count
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Never
@@ -13,6 +12,7 @@ import numpy as np
 
 from ferrule.core import dims
 from ferrule.core.arguments import axes_of, axis_of, dim, flag, integer, text
+from ferrule.core.cached import cached_property
 from ferrule.core.dims import Dim, Shape, Symbol, Symbolic
 from ferrule.core.dtypes import DataType
 from ferrule.core.errors import ArgumentError, DataTypeError, ShapeError

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ferrule.core.cached import cached_property
 from ferrule.core.dims import Shape, Symbolic
 from ferrule.core.dtypes import DataType, HostArray, Number, promote, type_of_number, working_type
 from ferrule.core.errors import ArgumentError, DataTypeError

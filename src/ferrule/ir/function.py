@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from ferrule.core import dims
+from ferrule.core.cached import cached_property
 from ferrule.core.precision import Precision
 from ferrule.ir.checks import CheckRange
 from ferrule.ir.layout import Layout

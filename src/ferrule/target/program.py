@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ferrule.core import dims
+from ferrule.core.cached import cached_property
 from ferrule.core.dims import Dim
 from ferrule.core.dtypes import HostArray
 from ferrule.ir.layout import Layout

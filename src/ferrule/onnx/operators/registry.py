@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from ferrule.core.cached import cached_property
 from ferrule.core.dims import Dim, Symbolic
 from ferrule.core.dtypes import DataType, HostArray
 from ferrule.core.errors import ArgumentError, FileFormatError, UnsupportedError, listing

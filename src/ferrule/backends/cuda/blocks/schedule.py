@@ -5,7 +5,7 @@ follows from that alone, and there are no atomics.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 
 from ferrule.backends.cuda.blocks import runs
 from ferrule.backends.cuda.blocks.crossing import CrossTotal
@@ -14,6 +14,7 @@ from ferrule.backends.cuda.blocks.teams import Teams, positions
 from ferrule.backends.cuda.emitter import LANES
 from ferrule.codegen.frame import Frame, Spot
 from ferrule.core import dims
+from ferrule.core.cached import cached_property
 from ferrule.core.dims import Dim, Symbol
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Element, Total, walk
