@@ -157,6 +157,28 @@ for number in range(6):
     assert output_of(start_python(THREADED_PRODUCT + code, "cpu")).split() == ["0"] * 6
 
 
+@linux_only
+def test_a_fork_waits_for_a_thread_that_frees_code(empty_cache):
+    code = """
+import llvmlite.binding as llvm
+inside = threading.Event()
+
+def linger():
+    if threading.current_thread().name == "freeing":
+        inside.set()
+        time.sleep(0.2)
+
+llvm.ffi.register_lock_callback(linger, lambda: None)
+threading.Thread(target=llvm.create_context().close, name="freeing").start()
+assert inside.wait(60)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(function_of(lambda x: x + 1, (), "cpu")(1).item() != 2)
+print(os.waitpid(child, 0)[1])
+"""
+    assert output_of(start_python(THREADED_PRODUCT + code, "cpu")) == "0"
+
+
 @pytest.mark.gpu
 def test_a_forked_child_cannot_use_the_gpu():
     code = """

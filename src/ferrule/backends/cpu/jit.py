@@ -21,8 +21,8 @@ from ferrule.core.errors import CompilerError, DeviceError
 VERSION = f"llvmlite {llvmlite.__version__} on {llvm.get_process_triple()}"
 MOST_HELPERS = 3  # Tracing keeps no more than these busy.
 
-# llvmlite has a lock of its own, which a child would inherit locked if another thread were compiling.
 _lock = threading.Lock()
+"""Keeps a fork out of a series of calls. llvmlite's own lock covers only one, and any finalizer may take that."""
 _generating: set[threading.Lock] = set()
 """One for each thread that is in LLVM's code generator without either lock."""
 
@@ -32,10 +32,16 @@ def _before_fork() -> None:
     for running in list(_generating):
         with running:
             pass
+    ffi.lib._lock.__enter__()  # Last, as the threads above may need it to finish.
+
+
+def _after_fork() -> None:
+    ffi.lib._lock.__exit__()
+    _lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 @cache
