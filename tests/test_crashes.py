@@ -189,6 +189,41 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step_or_none(change, stride, device
 
 
 @linux_only
+def test_ctrl_c_in_any_call_of_llvm_lets_other_threads_compile():
+    code = """
+import itertools, signal, threading
+import llvmlite.binding as llvm
+from ferrule.backends.cpu import jit, targets
+
+def compile_and_load():
+    target = targets.host_targets()[0]
+    text = "define void @f() { ret void }\\n" + jit.link_probe("f")
+    engines.append(jit.Engine([jit.compile_object(text, target)], target))
+    engines[-1].address("f")
+
+def press():
+    if next(calls) == moment:
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(120)
+engines = []
+compile_and_load()
+llvm.ffi.register_lock_callback(press, lambda: None)
+for moment in itertools.count():
+    calls = itertools.count()
+    try:
+        compile_and_load()
+        break
+    except KeyboardInterrupt:
+        (other := threading.Thread(target=compile_and_load)).start()
+        other.join()
+print(moment > 10, next(calls) == moment)
+"""
+    assert output_of(start_python(code)) == "True True"
+
+
+@linux_only
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_real_signal_waits_for_the_native_step(device):
     graph = fr.Graph(seed=0)

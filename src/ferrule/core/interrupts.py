@@ -45,3 +45,15 @@ class Interrupts:
         self.pending = self.held and not self.pending
         if not self.pending:
             self._usual(number, frame)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A first Ctrl-C waits for the end of the block."""
+    interrupts = Interrupts()
+    try:
+        with interrupts.watching():
+            interrupts.hold()
+            yield
+    finally:
+        interrupts.release()

@@ -17,12 +17,14 @@ from llvmlite.binding import ffi
 from ferrule.backends.cpu.host import usable_cores
 from ferrule.backends.cpu.targets import Target, host_architecture
 from ferrule.core.errors import CompilerError, DeviceError
+from ferrule.core.interrupts import uninterrupted
 
 VERSION = f"llvmlite {llvmlite.__version__} on {llvm.get_process_triple()}"
 MOST_HELPERS = 3  # Tracing keeps no more than these busy.
 
 _lock = threading.Lock()
-"""Keeps a fork out of a series of calls. llvmlite's own lock covers only one, and any finalizer may take that."""
+"""Keeps a fork out of a series of calls. llvmlite's own lock covers only one, and any finalizer may take that.
+It is written in Python, so Ctrl-C could leave it locked: calls are `uninterrupted`."""
 _generating: set[threading.Lock] = set()
 """One for each thread that is in LLVM's code generator without either lock."""
 
@@ -96,7 +98,7 @@ class _Job:
     """
 
     def __init__(self, text: str, target: Target) -> None:
-        with _lock:
+        with uninterrupted(), _lock:
             self._machine, self._context = _machine(target), llvm.create_context()
             module = _parse(text, self._context)
             self._module = module._ptr
@@ -110,7 +112,7 @@ class _Job:
         if not self._claim.acquire(wait):
             return
         try:
-            with _in_generator(), ffi.OutputString() as error:
+            with uninterrupted(), _in_generator(), ffi.OutputString() as error:
                 self.buffer = self.buffer or emit(self._machine, self._module, 1, error)
                 if not self.buffer:
                     raise CompilerError(f"LLVM could not generate code: {error}")
@@ -119,7 +121,7 @@ class _Job:
 
     def code(self) -> bytes:
         self.generate(wait=True)
-        with _lock:
+        with uninterrupted(), _lock:
             code = ctypes.string_at(
                 ffi.lib.LLVMPY_GetBufferStart(self.buffer), ffi.lib.LLVMPY_GetBufferSize(self.buffer)
             )
@@ -152,7 +154,7 @@ def compile_object(text: str, target: Target) -> bytes:
 
 
 def assembly(text: str, target: Target) -> str:
-    with _lock:
+    with uninterrupted(), _lock:
         return str(_machine(target).emit_assembly(_parse(text)))
 
 
@@ -165,14 +167,14 @@ class Engine:
     """Loaded object code. Whatever holds an address must hold the engine, which frees the code when it goes."""
 
     def __init__(self, objects: Iterable[bytes], target: Target) -> None:
-        with _lock:
+        with uninterrupted(), _lock:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
             for code in objects:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        with _lock:
+        with uninterrupted(), _lock:
             function = int(self._engine.get_function_address(name))
             probe = self._engine.get_global_value_address(f"{name}_linked")
         if not function or not probe or not ctypes.c_size_t.from_address(probe).value:
