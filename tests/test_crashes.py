@@ -189,6 +189,35 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step_or_none(change, stride, device
 
 
 @linux_only
+def test_ctrl_c_at_any_moment_of_a_submit_leaves_the_queue_working():
+    code = """
+import itertools, signal
+from networks import samples, trainer
+
+def press(frame, event, argument):
+    if event in ("call", "c_return") and next(moments) == moment:
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(120)
+training, batch = trainer("cpu"), samples()
+for moment in itertools.count():
+    training.submit(batch).result()
+    moments = itertools.count()
+    try:
+        sys.setprofile(press)
+        training.submit(batch)
+    except KeyboardInterrupt:
+        pass
+    sys.setprofile(None)
+    if next(moments) <= moment:
+        break
+print(moment > 50)
+"""
+    assert output_of(start_python(code)) == "True"
+
+
+@linux_only
 def test_ctrl_c_in_any_call_of_llvm_lets_other_threads_compile():
     code = """
 import itertools, signal, threading

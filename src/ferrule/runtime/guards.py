@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count
 
 from ferrule.core.errors import CallOrderError
+from ferrule.core.interrupts import uninterrupted
 from ferrule.core.locks import Lock, renew_after_forks
 
 _submitting = Lock()
@@ -102,7 +103,7 @@ class Queue:
 
     def submit(self, work: Callable[[], None], turn: Turn) -> None:
         """Do `work` after all that was submitted under the guards of `turn`, and before whoever takes one from now."""
-        with _submitting.held:
+        with uninterrupted(), _submitting.held:  # Ctrl-C could leave one of the executor's locks held.
             if os.getpid() not in self._workers:
                 self._workers[os.getpid()] = ThreadPoolExecutor(1, "ferrule")
             turn.number, earlier = next(_numbers), [guard.turns[-1] for guard in turn.guards if guard.turns]
@@ -124,6 +125,6 @@ def _take(turn: Turn, earlier: Iterable[Turn], work: Callable[[], None]) -> None
         _this_thread.turn = None
         with _submitting.held:
             for guard in turn.guards:
-                if turn in guard.turns:  # It is not, if Ctrl-C came in the middle of `submit`.
+                if turn in guard.turns:  # It is not, if a second Ctrl-C came in the middle of `submit`.
                     guard.turns.remove(turn)
         turn.done.set()
