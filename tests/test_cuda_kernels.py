@@ -125,6 +125,17 @@ def test_a_transformer_block_makes_few_passes_over_its_activations(monkeypatch):
     assert moved_bytes(program) / (2 * math.prod(shape)) < 25  # Separate column sums would add 4.
 
 
+@pytest.mark.parametrize(("function", "epilogues"), [("gelu_tanh", ["gelu", "gelu_gradient"]), ("gelu", [])])
+def test_only_the_tanh_form_of_gelu_joins_its_products(function, epilogues, monkeypatch):
+    monkeypatch.setenv("FERRULE_DISABLE", "cache")
+    graph, linear = fr.Graph(), fr.layers.FullyConnected
+    network = fr.layers.Sequential(linear(1024), fr.layers.Activation(function), linear(256))
+    loss = (network(graph.input("x", ("batch", 512, 256))) ** 2).mean()
+    training = fr.TrainingGraph(graph, loss, fr.optimizers.SGD(0.1), device="cpu", precision="bfloat16")
+    calls = [launch.settings["epilogue"] for launch in traced(training, {"batch": (5, 8)}).step if launch.settings]
+    assert len(calls) == 5 and [call for call in calls if call != "none"] == epilogues
+
+
 def test_batch_normalization_makes_eight_passes_over_a_16_bit_image(monkeypatch):
     monkeypatch.setenv("FERRULE_DISABLE", "cache")
     graph, shape = fr.Graph(), (64, 32, 40, 40)

@@ -10,7 +10,7 @@ from torch import nn
 
 import ferrule as fr
 from ferrule import layers
-from ferrule.passes import memory
+from ferrule.passes import overwriting
 
 pytestmark = pytest.mark.gpu
 
@@ -69,13 +69,28 @@ def test_a_result_takes_the_place_of_what_its_last_pass_reads(monkeypatch):
     def scores(softmax):
         return lambda x, w: softmax(x @ w) @ w.T
 
-    monkeypatch.setattr(memory, "HUGE", 0)
+    monkeypatch.setattr(overwriting, "HUGE", 0)
     check(Case("heir", scores(layers.Softmax()), scores(nn.Softmax(-1)), [normal(40, 32), normal(32, 2100)]), "gpu")
 
 
 @pytest.mark.parametrize("case", FUSED, ids=str)
 def test_fused_attention_and_its_gradients(case):
     assert max(distances(case, "bfloat16").values()) < 1e-2
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rest", [1, 2], ids=["gelu-last", "product-last"])
+def test_gelu_in_the_epilogues_of_products(precision, rest, monkeypatch):
+    monkeypatch.setattr("ferrule.backends.cuda.rules.gelu.LARGE", 0)
+    ours = [layers.FullyConnected(520), layers.Activation("gelu_tanh"), layers.FullyConnected(136)][: 1 + rest]
+    theirs = [nn.Linear(264, 520), nn.GELU("tanh"), nn.Linear(520, 136)][: 1 + rest]
+    case = Case("gelu", layers.Sequential(*ours), nn.Sequential(*theirs), [normal(Named("batch", 3), 67, 264)])
+    assert max(distances(case, precision).values()) < {"bfloat16": 1e-2, "float16": 2e-3}[precision]
+
+
+def test_small_products_whose_sizes_are_no_whole_runs():
+    ours, theirs = layers.FullyConnected(134), nn.Linear(259, 134)
+    check(Case("ragged", ours, theirs, [normal(Named("batch", 21), 259)]), "gpu")
 
 
 def test_a_stem_with_its_strides_folded_into_channels():

@@ -58,7 +58,7 @@ class CudaCompiler:
         self.identity = f"{architecture}, NVRTC {nvrtc.compiler_version()}"
 
     def legalize(self, value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
-        return legalize(value, precision, disabled)
+        return legalize(value, self.architecture, precision, disabled)
 
     def regroup(self, groups: list[Group], disabled: frozenset[Optimization]) -> list[Group]:
         return join_crossing(groups, self.grid, aligned=Optimization.ALIGN not in disabled)
@@ -77,7 +77,7 @@ class CudaCompiler:
         if _starts_early(group):
             frame.kernel.await_sources()
         tasks, work = BlockSchedule(frame, plan).trace() if plan else trace_group(frame, _schedules(aligned))
-        launch, source = frame.finish(tasks, work, emit)
+        launch, source = frame.finish(tasks, work, partial(emit, spacious=_has_few_warps(group)))
         return replace(launch, lanes=frame.kernel.lanes), source
 
     def units(self, sources: Iterable[str]) -> Iterator[str]:
@@ -99,6 +99,11 @@ class CudaCompiler:
 
 def _schedules(aligned: bool) -> Schedules:
     return {Dots: trace_dots, Outers: partial(trace_outers, aligned=aligned), PackedDots: PackedDotsSchedule.trace}
+
+
+def _has_few_warps(group: Group) -> bool:
+    """A small product cannot fill the GPU, so each warp has to keep many loads in flight."""
+    return group.scheduled is not None and isinstance(group.scheduled.op, Dots | Outers)
 
 
 def _starts_early(group: Group) -> bool:

@@ -19,7 +19,7 @@ from ferrule.lang.math import fma, spread_totals
 
 COLUMNS = 8  # Of a tile. That many floats are the least that memory moves at a time.
 BAND = 2  # The tiles of a block lie this many high, so that its warps share rows of both operands.
-WARPS_WANTED = 1024  # Below this many, tiles are half as high.
+WARPS_WANTED = 2048  # Below this many, tiles are half as high.
 
 
 @dataclass(frozen=True)

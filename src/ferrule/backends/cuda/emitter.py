@@ -14,6 +14,10 @@ WARPS = 4  # Of a block whose tasks are warps.
 
 EARLY_STARTS = 90
 """The first architecture on which a kernel can start before those that it depends on have ended."""
+AWAIT = f"""
+#if __CUDA_ARCH__ >= {10 * EARLY_STARTS}
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif"""
 
 TYPES = {
     DataType.BOOL: "bool",
@@ -62,8 +66,9 @@ def tasks_in_a_block(lanes: int) -> int:
     return WARPS if lanes == LANES else 1
 
 
-def emit(kernel: Kernel) -> str:
-    return _Printer(kernel).text()
+def emit(kernel: Kernel, *, spacious: bool = False) -> str:
+    """ptxas saves registers to fit more blocks on a multiprocessor, unless the kernel is to be `spacious`."""
+    return _Printer(kernel).text(spacious)
 
 
 def _reinterpret(text: str, source: DataType, dtype: DataType) -> str:
@@ -96,7 +101,7 @@ class _Printer:
         self.names: dict[Value | Variable, str] = {}
         self.numbers = count()
 
-    def text(self) -> str:
+    def text(self, spacious: bool) -> str:
         kernel, lanes = self.kernel, self.kernel.lanes
         tasks = tasks_in_a_block(lanes)
         unaliased = "" if kernel.starts_early else "__restrict__ "  # That would let a load move ahead of the wait.
@@ -109,7 +114,7 @@ class _Printer:
         self.block(kernel.body)
         return "\n".join(
             [
-                f'extern "C" __global__ void __launch_bounds__({tasks * lanes}) {NAME}(',
+                f'extern "C" __global__ void __launch_bounds__({tasks * lanes}{", 1" * spacious}) {NAME}(',
                 f"    {', '.join(parameters)}, long long tasks) {{",
                 *(scratch if kernel.scratch_bytes else []),
                 f"  const int lane = threadIdx.x % {lanes}, own = {f'threadIdx.x / {lanes}' if tasks > 1 else 0};",
@@ -157,8 +162,7 @@ class _Printer:
                 # Every lane has read the old value before the first writes, and may read the new one after.
                 return f"__syncwarp(); if (lane == 0 && {mask}) *{pointer} = {stored}; __syncwarp();"
             case "await":
-                wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
-                return f"\n#if __CUDA_ARCH__ >= {10 * EARLY_STARTS}\n  {wait}\n#endif"
+                return AWAIT
             case "fence":
                 return "__syncwarp();" if self.kernel.lanes == LANES else "__syncthreads();"
             case "gather_run":

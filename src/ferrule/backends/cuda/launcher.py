@@ -112,7 +112,8 @@ class LoadedProgram:
 
     def _copy(self, address: int, entry: int, nbytes: int, inward: bool) -> Callable[[], None]:
         arguments = address, self._device_table.address + 8 * entry, nbytes, int(inward)
-        return partial(self._launch, transfer.KERNEL, transfer.blocks(nbytes), transfer.THREADS, arguments)
+        early = self.backend.compiler.starts_early
+        return partial(self._launch, transfer.KERNEL, transfer.blocks(nbytes), transfer.THREADS, arguments, early)
 
     def command(self, launch: Launch, sizes: Mapping[str, int]) -> Command:
         addresses = [self._addresses[buffer.slot] + buffer.offset for buffer in launch.buffers]
@@ -134,7 +135,7 @@ class LoadedProgram:
             queue = library.plan(addresses, launch.buffers[-1].nbytes, numbers, **launch.settings)
         return Command(queue, launch.buffers, launch.writes)
 
-    def _launch(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...], early: bool = False) -> None:
+    def _launch(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...], early: bool) -> None:
         kernel = checked(cu.cuModuleGetFunction(self._modules[name], name.encode()))
         parameters = arguments, (ctypes.c_longlong,) * len(arguments)
         stream = self.context.capture_stream

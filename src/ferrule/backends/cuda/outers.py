@@ -18,8 +18,8 @@ from ferrule.ir.value import TensorType, Value
 from ferrule.lang import kernel as lang
 from ferrule.lang.math import fma
 
-ROWS, COLUMNS = 4, 2  # Of a thread's tile.
-AHEAD = 16  # Terms whose loads are in flight together.
+ROWS, COLUMNS = 4, 4  # Of a thread's tile.
+AHEAD = 8  # Terms whose loads are in flight together.
 
 
 @dataclass(frozen=True)

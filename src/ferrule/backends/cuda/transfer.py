@@ -7,13 +7,15 @@ table itself comes first, by the same kernel: each read of the host's memory tak
 
 import math
 
+from ferrule.backends.cuda.emitter import AWAIT
+
 KERNEL = "transfer"
 LARGEST = 2**20  # Bytes beyond which the GPU's copy engine is faster.
 THREADS = 256
 
 SOURCE = f"""
 extern "C" __global__ void __launch_bounds__({THREADS})
-{KERNEL}(char* slot, char* const* entry, long long nbytes, long long inward) {{
+{KERNEL}(char* slot, char* const* entry, long long nbytes, long long inward) {{{AWAIT}
   char* other = *entry;
   if (!other) return;
   char* to = inward ? slot : other;

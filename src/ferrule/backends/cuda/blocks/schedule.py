@@ -43,7 +43,9 @@ class BlockSchedule:
         plan, group = self.plan, self.frame.group
         turns = group.crossing[1] // plan.teams if group.crossing else 1 if plan.reduced else plan.unrolled
         tasks = dims.ceildiv(positions(plan.kept), turns * plan.teams)
-        first = self.indexer.task([tasks])[0] * turns * plan.teams
+        # Libraries go forwards. Going backwards starts on what one has left in cache, and ends on the next one's start.
+        (number,) = self.indexer.place(self.indexer.value(tasks - 1) - self.k.task, [tasks])
+        first = number * turns * plan.teams
         results = [first + turn * plan.teams + self.team for turn in range(turns)]
         with self.frame.guarded():
             if group.crossing:

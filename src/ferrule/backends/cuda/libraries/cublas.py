@@ -16,7 +16,14 @@ from ferrule.target.program import ALIGNMENT
 TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 SINGLE, DOUBLE, TF32 = 68, 70, 77  # Codes of the arithmetic.
 TRANSPOSE_A, TRANSPOSE_B = 3, 4
-EPILOGUE, BIAS_POINTER, ADD_BIAS = 7, 8, 4
+EPILOGUE, BIAS_POINTER, SOURCE_POINTER, SOURCE_PITCH = 7, 8, 11, 12  # The source is that of a GELU.
+EPILOGUES = {
+    "none": (1, []),
+    "bias": (4, [BIAS_POINTER]),
+    "gelu": (164, [BIAS_POINTER, SOURCE_POINTER]),
+    "gelu_gradient": (192, [SOURCE_POINTER]),
+}
+"""The code of each, and the attributes that take its own buffers."""
 BATCH_COUNT, BATCH_STRIDE = 5, 6
 WORKSPACE_BYTES, ALIGNMENTS = 1, (5, 6, 7, 8)
 REDUCTIONS, IN_COMPUTE_TYPE = 3, 2  # How the parts of a split sum may be added up.
@@ -67,13 +74,14 @@ class Cublas:
         self, addresses: Sequence[int], workspace_bytes: int, sizes: Sequence[int], **settings: Any
     ) -> Callable[[], None]:
         """What queues the product of a launch on the stream."""
-        a, b, *bias, result, workspace = map(c_void_p, addresses)
-        product = self._product(self, *sizes, workspace_bytes, math.gcd(ALIGNMENT, *addresses), bool(bias), **settings)
-
+        a, b, *others, workspace = map(c_void_p, addresses)
+        result = others.pop(min(len(others), 2) - 1)  # It follows the third operand, if there is one.
+        pointers = dict(zip(EPILOGUES[settings["epilogue"]][1], others, strict=True))
+        product = self._product(self, *sizes, workspace_bytes, math.gcd(ALIGNMENT, *addresses), **settings)
         repeats = REPEATS if math.prod(sizes) <= LARGE else 1
 
         def queue(choice: _Heuristic) -> None:
-            self.set("MatmulDesc", product.operation, dict(zip([BIAS_POINTER], bias, strict=False)))
+            self.set("MatmulDesc", product.operation, pointers)
             # The library is column-major, where this product is the transposed one, with `b` first.
             factors = byref(product.one), b, product.b, a, product.a, byref(product.zero)
             rest = byref(choice), workspace, c_size_t(workspace_bytes), c_void_p(int(self._context.capture_stream))
@@ -99,8 +107,8 @@ class _Product:
         depth: int,
         workspace_bytes: int,
         alignment: int,
-        biased: bool,
         *,
+        epilogue: str,
         operands: str,
         result: str,
         tf32: bool,
@@ -120,8 +128,11 @@ class _Product:
             )
 
         turns = {TRANSPOSE_A: c_int(transpose_b), TRANSPOSE_B: c_int(transpose_a)}
-        epilogue = {EPILOGUE: c_uint32(ADD_BIAS)} if biased else {}
-        self.operation = cublas.create(self, "MatmulDesc", (arithmetic, TYPES[sums]), turns | epilogue)
+        code, pointers = EPILOGUES[epilogue]
+        ending: dict[int, Any] = {EPILOGUE: c_uint32(code)}
+        if SOURCE_POINTER in pointers:  # Algorithms are chosen by the alignment of this address, before it is known.
+            ending |= {SOURCE_POINTER: c_void_p(alignment), SOURCE_PITCH: c_int64(columns)}
+        self.operation = cublas.create(self, "MatmulDesc", (arithmetic, TYPES[sums]), turns | ending)
         self.a = layout(operands, depth, rows) if transpose_a else layout(operands, rows, depth)
         self.b = layout(operands, columns, depth) if transpose_b else layout(operands, depth, columns)
         self.result = layout(result, rows, columns)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.core import dims
-from ferrule.core.dims import Dim
+from ferrule.core.dims import Dim, Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir.elements import Scheduled
 from ferrule.ir.value import TensorType, Value
@@ -44,18 +44,27 @@ def _bytes_touched(y: Value) -> int:
 
 @dataclass(frozen=True)
 class Gemm(LibraryCall):
-    """The product of two batches of matrices, each of which may be given transposed. A third operand is a bias,
-    with a number of the result's type for each column."""
+    """The product of two batches of matrices, each of which may be given transposed.
+
+    A third operand is for the `epilogue`. A bias has a number of the result's type for each column.
+    """
 
     transpose_a: bool
     transpose_b: bool
     arithmetic: Arithmetic
 
     routine = "cublaslt"
+    epilogue = "bias"
 
-    def infer(self, a: TensorType, b: TensorType, *bias: TensorType) -> TensorType:
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.product_type(*operands)
+
+    def product_type(self, a: TensorType, b: TensorType, *third: TensorType) -> TensorType:
         rows, columns = a.shape[-1 if self.transpose_a else -2], b.shape[-2 if self.transpose_b else -1]
         return TensorType((*a.shape[:-2], rows, columns), self.arithmetic.result)
+
+    def _shape(self, y: Value) -> Shape:
+        return self.product_type(*(x.type for x in y.operands)).shape
 
     def _depth(self, y: Value) -> Dim:
         return y.operands[0].shape[-2 if self.transpose_a else -1]
@@ -64,11 +73,13 @@ class Gemm(LibraryCall):
         return dims.at_most(1, self._depth(y))
 
     def work(self, y: Value) -> Dim:
-        return y.size * self._depth(y)
+        return dims.product(self._shape(y)) * self._depth(y)
 
     def arguments(self, y: Value) -> tuple[dict[str, Any], tuple[Dim, ...]]:
         settings = self.arithmetic.settings(y) | {"transpose_a": self.transpose_a, "transpose_b": self.transpose_b}
-        return settings, (dims.product(y.shape[:-2]), *y.shape[-2:], self._depth(y))
+        *batch, rows, columns = self._shape(y)
+        settings["epilogue"] = self.epilogue if y.operands[2:] else "none"
+        return settings, (dims.product(batch), rows, columns, self._depth(y))
 
     def workspace_bytes(self, y: Value) -> int:
         return min(4 * _bytes_touched(y), 32 * MEBIBYTE)

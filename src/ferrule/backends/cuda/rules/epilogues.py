@@ -1,8 +1,4 @@
-"""Work that cuBLASLt does as it writes a product.
-
-That is only a bias and a rounding, and only where no kernel of ours would follow anyway. Its GELU is the tanh form
-alone, and the epilogues for gradients take longer than a kernel that also sums the bias's gradient.
-"""
+"""A bias and a rounding that cuBLASLt applies as it writes a product, where no kernel of ours would follow anyway."""
 
 from dataclasses import replace
 
@@ -28,13 +24,18 @@ def with_bias(x: Value, dtype: DataType, *, rounds: bool = False) -> Value | Non
     for product, repeated in (x.operands, x.operands[::-1]) if x.op is each.add else ():
         while isinstance(product.op, Reshape) or (rounds and product.op == Cast(DataType.FLOAT32)):
             (product,) = product.operands
-        if not (isinstance(product.op, Gemm) and isinstance(repeated.op, Broadcast) and product.ndim == 2):
+        if not (type(product.op) is Gemm and isinstance(repeated.op, Broadcast) and takes_epilogue(product, dtype)):
             continue
-        (bias,), columns = repeated.operands, product.shape[1]
-        factors = [factor.dtype is dtype and factor.shape[1] % ALIGNED == 0 for factor in product.operands]
-        fits = factors == [True, True] and columns % ALIGNED == 0 and bias.size == bias.shape[-1] == columns
-        if fits and (rounds or widened_from(bias) is dtype) and product.op.has_terms(product):
+        (bias,) = repeated.operands
+        if bias.size == bias.shape[-1] == product.shape[1] and (rounds or widened_from(bias) is dtype):
             narrow = unconverted(bias) if widened_from(bias) is dtype else cast(bias, dtype)
             call = replace(product.op, arithmetic=replace(product.op.arithmetic, result=dtype))
             return reshape(call(*product.operands, Place()(narrow)), x.shape)
     return None
+
+
+def takes_epilogue(product: Value, dtype: DataType) -> bool:
+    """Whether a `Gemm` has just two matrices of `dtype` for operands, in sizes that allow an epilogue."""
+    assert isinstance(product.op, Gemm)
+    aligned = product.ndim == 2 and all(x.shape[-1] % ALIGNED == 0 for x in (product, *product.operands))
+    return aligned and [x.dtype for x in product.operands] == [dtype, dtype] and product.op.has_terms(product)

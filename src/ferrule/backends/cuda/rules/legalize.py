@@ -1,6 +1,7 @@
 """Which rule each primitive meets."""
 
 from ferrule.backends.cuda.quantized import packed_dots
+from ferrule.backends.cuda.rules import gelu
 from ferrule.backends.cuda.rules.attention import fused_attention
 from ferrule.backends.cuda.rules.convolution import convolution
 from ferrule.backends.cuda.rules.halves import for_halves
@@ -17,12 +18,15 @@ from ferrule.ir.matmul import MatMul
 from ferrule.ir.quantized_product import QuantizedMatMul
 from ferrule.ir.value import Value
 from ferrule.ir.views import Transpose
+from ferrule.passes.precision import NARROW_TYPES
 
 FEW_QUERIES, ATTENDING_WARPS = 128, 1024  # With more queries, products over the whole cache are faster.
 
 
-def legalize(value: Value, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
-    races = Optimization.RACES not in disabled
+def legalize(value: Value, architecture: str, precision: Precision, disabled: frozenset[Optimization]) -> Value | None:
+    races, narrow = Optimization.RACES not in disabled, NARROW_TYPES.get(precision)
+    if narrow and architecture in gelu.ARCHITECTURES and (fused := gelu.in_epilogue(value, narrow)):
+        return fused
     match value.op:
         case MatMul() if value.dtype.is_float:
             return product(value, precision, races)

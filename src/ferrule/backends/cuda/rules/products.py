@@ -54,7 +54,7 @@ def _one_row(a: Value, b: Value) -> Value:
 def transposed_product(y: Value) -> Value | None:
     """The gradient of a weight that is used transposed. Swapping its factors gives the weight's own layout."""
     match y.op:
-        case Gemm(True, False) | Outers():
+        case Gemm(True, False) | Outers() if len(y.operands) == 2:
             return y.op(*reversed(y.operands))
     return None
 
