@@ -62,6 +62,7 @@ def distances(case, precision, **settings):
 @pytest.mark.parametrize("case", LOOPS, ids=str)
 def test_large_loops(case, monkeypatch):
     monkeypatch.setattr("ferrule.backends.cuda.blocks.teams.SMALL", 0)
+    monkeypatch.setattr("ferrule.backends.cuda.blocks.runs.UNCACHED", 0)
     check(case, "gpu")
 
 

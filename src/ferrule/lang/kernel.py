@@ -184,9 +184,9 @@ class Pointer:
         """Write each lane inside `mask` at its own offset."""
         self._write("scatter", (value, offsets), mask)
 
-    def scatter_run(self, values: Sequence[Value], offsets: Value, mask: Value | None = None) -> None:
-        """The reverse of `gather_run`."""
-        self._write("scatter_run", (*values, offsets), mask)
+    def scatter_run(self, values: Sequence[Value], offsets: Value, mask: Value | None, *, streams: bool) -> None:
+        """The reverse of `gather_run`. What it `streams` is the first to leave the cache."""
+        self._write("stream_run" if streams else "scatter_run", (*values, offsets), mask)
 
     def prefetch(self) -> None:
         """Hint that this address will be read soon, and written too unless it is `readonly`. It need not be valid."""

@@ -110,4 +110,4 @@ def _starts_early(group: Group) -> bool:
     """It then cannot read through the cache for constant memory, which matters more to a long kernel."""
     op = group.scheduled and group.scheduled.op
     brief = dims.at_most(dims.product(group.shape), BRIEF)
-    return brief and (op is None or isinstance(op, AttendOneByOne | WriteSlice))
+    return brief and (op is None or isinstance(op, AttendOneByOne | WriteSlice | Dots | Outers))

@@ -168,12 +168,14 @@ class _Printer:
             case "gather_run":
                 (pointer, offset, mask), run = operands, f"uint{value.detail * value.dtype.itemsize // 4}"
                 return f"const {run} {self.fresh(value)} = {mask} ? *({run}*)({pointer} + {offset}) : {run}{{}};"
-            case "scatter_run":
+            case "scatter_run" | "stream_run":
                 (pointer, *_, offset, mask), count = operands, 4 // value.dtype.itemsize
                 members = value.operands[1:-2]
                 packed = [self.word(members[at : at + count]) for at in range(0, len(members), count)]
                 run = f"uint{len(packed)}"
-                return f"if ({mask}) *({run}*)({pointer} + {offset}) = {run}{{{', '.join(packed)}}};"
+                place, words = f"({run}*)({pointer} + {offset})", f"{run}{{{', '.join(packed)}}}"
+                write = f"__stcs({place}, {words})" if value.op == "stream_run" else f"*{place} = {words}"
+                return f"if ({mask}) {write};"
             case "prefetch":
                 return f'asm volatile("prefetch.L2 [%0];" :: "l"({operands[0]}));'
             case "widen":

@@ -14,16 +14,20 @@ from ferrule.lang import kernel as lang
 from ferrule.lang.convert import from_memory, to_memory
 
 WORD, WIDEST = 4, 16  # Bytes that one instruction moves.
+UNCACHED = 2**26  # Bytes of a tensor that no cache holds.
 
 Run = Sequence[Spot]
 """Neighbours along one axis. They have the same guards."""
 Row = Mapping[Element, lang.Value]
 
 
-def compute(frame: Frame, stores: Sequence[Store], terms: Sequence[Element], runs: Sequence[Run]) -> list[list[Row]]:
+def compute(
+    frame: Frame, stores: Sequence[Store], terms: Sequence[Element], runs: Sequence[Run], *, rereads: bool = False
+) -> list[list[Row]]:
     """Write `stores`, and return `terms` at each spot. All is read first, as a store may overwrite its source.
 
-    Only the writes are guarded, so every spot must be in range.
+    Only the writes are guarded, so every spot must be in range. A kernel that `rereads` its sources keeps huge results
+    from pushing those out of the cache.
     """
     elements = [*(store.element for store in stores), *terms]
     fetched = [fetch(frame, elements, [Spot(spot.place, (), spot.known) for spot in run]) for run in runs]
@@ -31,7 +35,7 @@ def compute(frame: Frame, stores: Sequence[Store], terms: Sequence[Element], run
         [dict(zip(elements, frame.evaluate(elements, spot), strict=True)) for spot in run] for run in fetched
     ]
     for run, rows in zip(runs, values, strict=True):
-        _write(frame, stores, run, rows)
+        _write(frame, stores, run, rows, rereads)
     return values
 
 
@@ -51,17 +55,18 @@ def fetch(frame: Frame, elements: Sequence[Element], run: Run) -> list[Spot]:
     return [spot.knowing(values) for spot, values in zip(run, known, strict=True)]
 
 
-def _write(frame: Frame, stores: Sequence[Store], run: Run, rows: Sequence[Row]) -> None:
+def _write(frame: Frame, stores: Sequence[Store], run: Run, rows: Sequence[Row], rereads: bool) -> None:
     """Write `stores`, whose elements at each spot of `run` are in `rows`."""
     mask = frame.indexer.mask(run[0].guards)
     for store in stores:
         pointer, offsets = frame.pointers[store.tensor], [spot.locate(store.offset) for spot in run]
         values = [to_memory(row[store.element], store.tensor.dtype).splat() for row in rows]
         count = _at_a_time(store.tensor, offsets)
+        streams = rereads and count * store.tensor.dtype.itemsize == WIDEST and store.tensor.type.nbytes >= UNCACHED
         for first in range(0, len(run), count or 1):
             offset = frame.indexer.value(offsets[first])
             if count:
-                pointer.scatter_run(values[first : first + count], offset, mask)
+                pointer.scatter_run(values[first : first + count], offset, mask, streams=streams)
             else:
                 pointer.scatter(values[first], offset, mask)
 

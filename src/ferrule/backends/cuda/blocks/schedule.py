@@ -103,10 +103,11 @@ class BlockSchedule:
         """Write `stores` and sum up `totals`, which are returned for each result of the team."""
         plan, indexer = self.plan, self.indexer
         sums = {total: self._sums(total, self.abreast) for total in totals if not isinstance(total, CrossTotal)}
+        rereads = bool(known[0]) and not plan.holds_terms
 
         def take(steps: Sequence[Dim]) -> None:
             some = [self._run(result, step * plan.members + self.member, known) for step in steps]
-            values = runs.compute(self.frame, stores, [total.term for total in totals], some)
+            values = runs.compute(self.frame, stores, [total.term for total in totals], some, rereads=rereads)
             for step, (first, *_), rows in zip(steps, some, values, strict=True):
                 for total in totals:
                     variables, terms = sums.get(total) or self._columns[total, step], [row[total.term] for row in rows]
