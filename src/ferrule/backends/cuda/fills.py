@@ -1,7 +1,7 @@
 """Turning the memsets of a captured graph into kernels.
 
-cuBLASLt and cuDNN clear a few counters before many of their kernels. Between two kernels a memset leaves an H100 idle
-for about 9 µs, and a third kernel for about 2.
+cuBLASLt and cuDNN clear a few counters before many of their kernels. On an H100, a memset between two kernels takes
+3 to 4 µs longer than a kernel that does the same.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from ferrule.backends.cuda.context import Context, checked
 from ferrule.backends.cuda.nvrtc import compile_cubin
 
 THREADS = 256
-LARGEST = 2**22  # Bytes beyond which the driver's own way is faster.
+LARGEST = 2**22  # Bytes. Longer memsets, for which that matters less, are left to the driver.
 SOURCE = """
 extern "C" __global__ void fill(char* to, long long value, long long size, long long count) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
