@@ -30,6 +30,19 @@ class View(Inline):
         return read(x, self.source(index, x.type))
 
 
+def through_views(x: Value, index: Shape) -> Iterator[tuple[Value, Shape]]:
+    """`x` and in turn each value of which it is a view, with the index in that of the element at `index`."""
+    yield x, index
+    while isinstance(x.op, View):
+        index, x = x.op.source(index, x.operands[0].type), x.operands[0]
+        yield x, index
+
+
+def index_in(base: Value, x: Value, index: Shape) -> Shape:
+    """Where the element at `index` of `x` lies in `base`, of which `x` is a view."""
+    return next(at for value, at in through_views(x, index) if value is base)
+
+
 def concrete(shape: Iterable[Dim]) -> tuple[int, ...]:
     """`shape`, once its named axes have been given their sizes."""
     return tuple(dims.evaluate(extent, {}) for extent in shape)

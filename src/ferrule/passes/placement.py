@@ -11,7 +11,7 @@ from ferrule.ir.layout import Layout, Place, Result
 from ferrule.ir.leaves import Constant, Input, State
 from ferrule.ir.products import codes_behind
 from ferrule.ir.value import Value
-from ferrule.ir.views import Identity, Reshape, View
+from ferrule.ir.views import Identity, Reshape, View, index_in
 from ferrule.passes.pausing import late_values
 from ferrule.target.program import Space
 
@@ -111,11 +111,8 @@ def _converted_state(value: Value) -> Value | None:
 
 def _traced(value: Value, base: Value) -> tuple[Shape, Shape]:
     """An index that ranges over `value`, and where that element lies in `base`, of which `value` is a view."""
-    index = at = index_symbols(value.shape)
-    while value is not base:
-        assert isinstance(value.op, View)
-        at, value = value.op.source(at, value.operands[0].type), value.operands[0]
-    return index, at
+    index = index_symbols(value.shape)
+    return index, index_in(base, value, index)
 
 
 def _pulled_back(value: Value, base: Value, layout: Layout) -> Layout:

@@ -1,5 +1,7 @@
 """Matrix products as contractions, and the layouts that those want of their operands."""
 
+from itertools import pairwise
+
 from ferrule.backends.cpu.contraction import contract, panel_width
 from ferrule.backends.cpu.targets import Target
 from ferrule.core import dims
@@ -7,7 +9,7 @@ from ferrule.ir.groups import index_symbols
 from ferrule.ir.layout import Place
 from ferrule.ir.matmul import swap
 from ferrule.ir.value import Value, rebuild
-from ferrule.ir.views import Broadcast, Identity, Reshape, Transpose, View, broadcast
+from ferrule.ir.views import Broadcast, Identity, Reshape, Transpose, broadcast, through_views
 
 ROW_PANEL = 24  # Rows of a packed left operand. Tiles of 4, 6 and 8 rows never straddle two panels.
 REARRANGING = (Identity, Reshape, Transpose)
@@ -42,11 +44,11 @@ def _in_rows(x: Value, tile: int | None = None) -> Value:
     The rows of a batch of matrices are often runs of longer ones, as the heads of attention are. They are then read
     where they lie, and the layout goes to the tensor that has the longer rows.
     """
-    *_, row, column = at = index_symbols(x.shape)
-    base = holder = x
-    while x.ndim > 2 and x.shape[-1] != 1 and type(base.op) in REARRANGING and isinstance(base.op, View):
-        at = base.op.source(at, base.operands[0].type)
-        (base,) = base.operands
+    *_, row, column = index = index_symbols(x.shape)
+    holder = x
+    for (view, _), (base, at) in pairwise(through_views(x, index)) if x.ndim > 2 and x.shape[-1] != 1 else ():
+        if type(view.op) not in REARRANGING:
+            break
         start = at[-1] - column
         is_run = not any(dims.as_symbol(column) in dims.symbols_of(place) for place in (*at[:-1], start))
         if is_run and start != 0 and start % (tile or 1) == 0 and dims.as_symbol(row) not in dims.symbols_of(start):

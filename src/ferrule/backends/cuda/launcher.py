@@ -22,6 +22,7 @@ from ferrule.backends.cuda.exchange import Relay, replayable
 from ferrule.backends.cuda.memory import Allocation
 from ferrule.core import dims
 from ferrule.core.dtypes import DataType
+from ferrule.core.recent import remember
 from ferrule.target.backend import Data, DeviceArray, Signature
 from ferrule.target.collective import ALL_REDUCE
 from ferrule.target.program import FAILED_VALUE, STATUS_BYTES, Buffer, Launch, Program, Slot, Space, unroll
@@ -273,9 +274,7 @@ class InPlaceCall:
             else:
                 seen.launch()
                 checked(cu.cuStreamSynchronize(context.stream))
-        self._seen[key] = seen
-        if len(self._seen) > MOST_REMEMBERED:
-            del self._seen[next(iter(self._seen))]
+        remember(self._seen, key, seen, MOST_REMEMBERED)
         return self._loaded.status[0], self._loaded.status[FAILED_VALUE]
 
     def _run_uncaptured(self, addresses: Sequence[int]) -> None:

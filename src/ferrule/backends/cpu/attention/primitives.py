@@ -22,9 +22,10 @@ from ferrule.ir.joining import section
 from ferrule.ir.layout import Place
 from ferrule.ir.leaves import literal
 from ferrule.ir.parts import Bundle, parts
+from ferrule.ir.products import source_of
 from ferrule.ir.reductions import total
 from ferrule.ir.value import TensorType, Value, rebuild
-from ferrule.ir.views import View, broadcast, reshape, squeeze, transpose
+from ferrule.ir.views import broadcast, index_in, reshape, squeeze, through_views, transpose
 
 FEW_QUERIES = 4  # Up to this many go through a cache one by one.
 DECODING_TASKS = 8  # If their heads are fewer, they share out the keys too.
@@ -153,30 +154,23 @@ def _block(q: Value, span: int) -> int:
     return span * even_block(tiles, max(enough, default=1))
 
 
-def _sources(x: Value) -> list[tuple[Value, Shape]]:
-    """`x` and each value of which it is a view, with the index in that of the element at `index_symbols`."""
-    chain = [(x, index_symbols(x.shape))]
-    while isinstance(x.op, View) and not isinstance(x.op, Place):
-        chain.append((x.operands[0], x.op.source(chain[-1][1], x.operands[0].type)))
-        x = x.operands[0]
-    return chain
-
-
 def _where_it_lies(x: Value) -> Value:
     """`x` with adjacent features. A head is usually a run of some longer row, which then needs no copy."""
-    chain, holder = _sources(x), x
-    feature = chain[0][1][-1]
-    for base, at in chain if feature != 0 else ():
+    index, source, holder = index_symbols(x.shape), source_of(x), x
+    feature = index[-1]
+    for base, at in through_views(x, index) if feature != 0 else ():
         if at and not any(dims.as_symbol(feature) in dims.symbols_of(place) for place in (*at[:-1], at[-1] - feature)):
             holder = base
+        if base is source:
+            break
     return rebuild([x], {holder: Place()(holder)})[0]
 
 
 def _by_row(x: Value, q: Value, span: int) -> Value:
     """`x`, which broadcasts to the scores, as (batch, groups, keys, rows). Along an axis where it repeats, its length
     is 1. Its rows are in panels of `span`, so a tile can read whole vectors."""
-    (_, index), *_ = chain = _sources(x)
-    varying = {symbol for at in chain[-1][1] for symbol in dims.symbols_of(at)}
+    index = index_symbols(x.shape)
+    varying = {symbol for at in index_in(source_of(x), x, index) for symbol in dims.symbols_of(at)}
     for axis, at in enumerate(index):
         if at != 0 and dims.as_symbol(at) not in varying and dims.at_most(1, x.shape[axis]):
             x = section(x, axis, 0, 1)

@@ -11,6 +11,7 @@ from ferrule.ir.value import TensorType, Value
 from ferrule.ir.windows import Slides, counts, extents, sizes
 
 MEBIBYTE = 2**20
+ALIGNED = 8  # 16-bit elements that fill the 16 bytes which tensor cores load at a time.
 
 
 class LibraryCall(Scheduled):

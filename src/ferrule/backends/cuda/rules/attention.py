@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cuda.libraries.primitives import MEBIBYTE, LibraryCall
+from ferrule.backends.cuda.libraries.primitives import ALIGNED, MEBIBYTE, LibraryCall
 from ferrule.backends.cuda.rules.epilogues import with_bias
 from ferrule.backends.cuda.rules.pieces import cover, position_in_source
 from ferrule.core import dims
@@ -27,7 +27,7 @@ from ferrule.ir.views import move_axis, reshape
 from ferrule.passes.precision import NARROW_TYPES, widened_from
 
 SHORTEST = 33  # With fewer queries or keys the scores are small, and not worth the second that a plan takes to build.
-ALIGNED, WIDEST = 8, 128  # Features of a head that every architecture takes.
+WIDEST = 128  # Features of a head that every architecture takes.
 TILE = 128  # The kernels' own buffers have lengths that are multiples of this.
 QUERIES, KEYS, VALUES = range(3)
 

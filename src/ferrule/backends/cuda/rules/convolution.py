@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ferrule.backends.cuda.libraries.primitives import Arithmetic, Conv
+from ferrule.backends.cuda.libraries.primitives import ALIGNED, Arithmetic, Conv
 from ferrule.backends.cuda.rules.products import for_library
 from ferrule.backends.cuda.rules.stems import fold_strides
 from ferrule.core import dims
@@ -20,7 +20,6 @@ from ferrule.ir.windows import Slide, padded, unpadded
 from ferrule.passes.precision import NARROW_TYPES
 
 SMALL_GRADIENT = 2**26  # Multiply-adds up to which a weight's gradient is not worth rounding.
-ALIGNED = 8  # 16-bit channels that fill the 16 bytes which tensor cores load at a time.
 UNIT = Slide(size=1, stride=1, dilation=1, before=0, extent=1, count=1)
 
 

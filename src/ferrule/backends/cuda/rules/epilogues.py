@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ferrule.backends.cuda.libraries.primitives import Gemm
+from ferrule.backends.cuda.libraries.primitives import ALIGNED, Gemm
 from ferrule.core.dtypes import DataType
 from ferrule.ir import elementwise as each
 from ferrule.ir.elementwise import Cast, cast
@@ -12,8 +12,6 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import Broadcast, Reshape, reshape
 from ferrule.passes.precision import widened_from
 
-ALIGNED = 8  # Elements of each row, for the kernels that have epilogues.
-
 
 def with_bias(x: Value, dtype: DataType, *, rounds: bool = False) -> Value | None:
     """`x` in the 16-bit `dtype` from one call, if it is a product of such matrices plus a number for each column.
@@ -21,10 +19,9 @@ def with_bias(x: Value, dtype: DataType, *, rounds: bool = False) -> Value | Non
     The library wants the bias in `dtype` too, and rounds the sum once. Unless that is what `x` means anyway, the caller
     must allow it with `rounds`.
     """
-    for product, repeated in (x.operands, x.operands[::-1]) if x.op is each.add else ():
-        while isinstance(product.op, Reshape) or (rounds and product.op == Cast(DataType.FLOAT32)):
-            (product,) = product.operands
-        if not (type(product.op) is Gemm and isinstance(repeated.op, Broadcast) and takes_epilogue(product, dtype)):
+    for term, repeated in (x.operands, x.operands[::-1]) if x.op is each.add else ():
+        product = product_behind(term, dtype, rounded=rounds)
+        if not (product and isinstance(product.op, Gemm) and isinstance(repeated.op, Broadcast)):
             continue
         (bias,) = repeated.operands
         if bias.size == bias.shape[-1] == product.shape[1] and (rounds or widened_from(bias) is dtype):
@@ -34,8 +31,11 @@ def with_bias(x: Value, dtype: DataType, *, rounds: bool = False) -> Value | Non
     return None
 
 
-def takes_epilogue(product: Value, dtype: DataType) -> bool:
-    """Whether a `Gemm` has just two matrices of `dtype` for operands, in sizes that allow an epilogue."""
-    assert isinstance(product.op, Gemm)
-    aligned = product.ndim == 2 and all(x.shape[-1] % ALIGNED == 0 for x in (product, *product.operands))
-    return aligned and [x.dtype for x in product.operands] == [dtype, dtype] and product.op.has_terms(product)
+def product_behind(x: Value, dtype: DataType, *, rounded: bool) -> Value | None:
+    """The `Gemm` that `x` reshapes, or widens too if it may be `rounded`, provided that it can take an epilogue: it has
+    just two matrices of `dtype` for operands, and aligned rows."""
+    while isinstance(x.op, Reshape) or (rounded and x.op == Cast(DataType.FLOAT32)):
+        (x,) = x.operands
+    if type(x.op) is not Gemm or x.ndim != 2 or [factor.dtype for factor in x.operands] != [dtype, dtype]:
+        return None
+    return x if all(matrix.shape[-1] % ALIGNED == 0 for matrix in (x, *x.operands)) and x.op.has_terms(x) else None

@@ -6,19 +6,18 @@ The gradient of the bias stays with a kernel of ours: the epilogue that also sum
 from dataclasses import dataclass
 
 from ferrule.backends.cuda.libraries.primitives import Gemm
-from ferrule.backends.cuda.rules.epilogues import takes_epilogue, with_bias
+from ferrule.backends.cuda.rules.epilogues import product_behind, with_bias
 from ferrule.core import dims
 from ferrule.core.dims import Shape
 from ferrule.core.dtypes import DataType
 from ferrule.ir import elementwise as each
 from ferrule.ir.activations import Gelu, GeluSlope
 from ferrule.ir.elements import Element, Inline, Reader
-from ferrule.ir.elementwise import Cast
 from ferrule.ir.layout import Place
 from ferrule.ir.parts import Bundle, parts
 from ferrule.ir.products import source_of, widened
 from ferrule.ir.value import TensorType, Value
-from ferrule.ir.views import Reshape, reshape
+from ferrule.ir.views import reshape
 
 ARCHITECTURES = ("sm_90",)  # The library's choice of kernels for these epilogues differs by GPU. Here it is known.
 LARGE = 2**22  # Elements from which a pass over them takes longer than starting it.
@@ -68,9 +67,7 @@ def in_epilogue(value: Value, dtype: DataType) -> Value | None:
 
 
 def _times_slope(dy: Value, x: Value) -> Value | None:
-    product = dy
-    while isinstance(product.op, Reshape) or product.op == Cast(DataType.FLOAT32):
-        (product,) = product.operands
-    if type(product.op) is Gemm and product.type == x.type and takes_epilogue(product, x.dtype):
+    product = product_behind(dy, x.dtype, rounded=True)
+    if product and product.type == x.type:
         return widened(reshape(GemmTimesSlope(**vars(product.op))(*product.operands, Place()(x)), dy.shape))
     return None

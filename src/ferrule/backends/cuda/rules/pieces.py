@@ -10,7 +10,7 @@ from ferrule.ir.groups import index_symbols, slowest_first
 from ferrule.ir.parts import Part
 from ferrule.ir.products import source_of, unconverted
 from ferrule.ir.value import Value
-from ferrule.ir.views import Overlay, View, inverse, reshape, transpose
+from ferrule.ir.views import Overlay, index_in, inverse, reshape, transpose
 from ferrule.passes.precision import widened_from
 from ferrule.passes.simplify import uniform_number
 
@@ -20,10 +20,7 @@ MOST_PIECES = 3
 def position_in_source(x: Value, index: Shape) -> Dim:
     """The row-major position in `source_of(x)` of the element at `index`."""
     source = source_of(x)
-    while x is not source:
-        assert isinstance(x.op, View)
-        index, x = x.op.source(index, x.operands[0].type), x.operands[0]
-    return dims.ravel(index, source.shape)
+    return dims.ravel(index_in(source, x, index), source.shape)
 
 
 def cover(spans: Sequence[tuple[Dim, Dim]], extent: Dim) -> bool:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ferrule.backends.cuda.libraries.primitives import ALIGNED
 from ferrule.core import dims
 from ferrule.core.dims import Dim, Shape
 from ferrule.ir.convolution import Convolution, Convolving, WeightGradient
@@ -15,7 +16,6 @@ from ferrule.ir.value import Value
 from ferrule.ir.views import Slice, inverse, pad, reshape, transpose
 from ferrule.ir.windows import Slide, sizes
 
-ALIGNED = 8
 MOST_CHANNELS = 32  # After folding.
 SMALLEST = 2**20  # Results from which the gain outweighs the kernels that rearrange.
 
